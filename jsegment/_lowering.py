@@ -46,12 +46,11 @@ def lower(
             or backend.prefers_xla(spec, operands)
             or _missing_kernel(backend, spec, operands)
         )
-        total_dtype = backend.total_dtype(spec, operands)
+        total_dtype = cpu.total_dtype(spec, operands) if backend is cpu else None
 
     shapes = [spec.shape(operands), *(aval.shape for aval in operands.present().values())]
     if backend is not None and use_kernel and all(math.prod(shape) != 0 for shape in shapes):
-        attributes = native.attributes(spec, operands)
-        return jax.ffi.ffi_lowering(backend.TARGET)(ctx, *values, **attributes)
+        return backend.custom_call(ctx, values, spec, operands)
 
     def evaluate(*arrays: jax.Array) -> jax.Array:
         return xla.evaluate(spec, Operands.named(roles, arrays), total_dtype=total_dtype)

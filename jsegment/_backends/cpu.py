@@ -4,9 +4,12 @@ import ctypes
 import functools
 import math
 import os
+from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
 
 from jsegment._backends import native
 from jsegment._backends.spec import Op, Operands, Spec
@@ -38,6 +41,12 @@ def load() -> str:
     except RuntimeError as error:
         raise native.UnavailableError(f"JAX refused the kernels: {error}") from error
     return isa
+
+
+def custom_call(
+    ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, operands: Operands
+) -> Sequence[ir.Value | Sequence[ir.Value]]:
+    return jax.ffi.ffi_lowering(TARGET)(ctx, *values, **native.attributes(spec, operands))
 
 
 def prefers_xla(spec: Spec, operands: Operands) -> bool:

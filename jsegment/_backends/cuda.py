@@ -4,10 +4,13 @@ import ctypes
 import functools
 import importlib.metadata
 import math
+from collections.abc import Sequence
 
 import jax
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
 
-from jsegment._backends import cpu, native
+from jsegment._backends import native
 from jsegment._backends.spec import Op, Operands, Spec
 
 TARGET = "jsegment_cuda"
@@ -22,9 +25,6 @@ XLA_STEPS = frozenset({Op.others})
 _KERNEL_OPS = (Op.sum, Op.prod, Op.max, Op.min)
 _DRIVER = "libcuda.so.1"
 _MOST_BATCH_AXES = 8  # As in kernels/cuda/arguments.h.
-
-# XLA's float32 sums drift on a GPU as they do on a CPU.
-total_dtype = cpu.total_dtype
 
 
 @functools.cache
@@ -105,6 +105,12 @@ def unsupported(spec: Spec, operands: Operands) -> str | None:
     if math.prod(spec.features(operands)) >= 2**31:
         return "the kernels take rows of fewer than 2**31 elements"
     return None
+
+
+def custom_call(
+    ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, operands: Operands
+) -> Sequence[ir.Value | Sequence[ir.Value]]:
+    return jax.ffi.ffi_lowering(TARGET)(ctx, *values, **native.attributes(spec, operands))
 
 
 def prefers_xla(spec: Spec, operands: Operands) -> bool:
