@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.metadata
 import math
+import os
 from collections.abc import Sequence
 
 import jax
@@ -15,9 +16,6 @@ from jsegment._backends.spec import Op, Operands, Spec
 
 TARGET = "jsegment_cuda"
 
-# Until this is set, only `implementation="native"` runs the kernels. Set it when `make gpu` passes.
-PASSED_ON_A_GPU = False
-
 # These have no kernel, but are only a step in the gradient of an op that has one. They run on XLA
 # even under `implementation="native"`.
 XLA_STEPS = frozenset({Op.others})
@@ -25,6 +23,16 @@ XLA_STEPS = frozenset({Op.others})
 _KERNEL_OPS = (Op.sum, Op.prod, Op.max, Op.min)
 _DRIVER = "libcuda.so.1"
 _MOST_BATCH_AXES = 8  # As in kernels/cuda/arguments.h.
+
+# These three come from reasoning, and not from measurement.
+# A reduction is seven or more launches, some 30 µs, and about a second of compilation. At 100 terms
+# a nanosecond, XLA's one scatter of this many has only just taken longer.
+_FEWEST_TERMS = 2**22
+# Below this, only very wide rows reach _FEWEST_TERMS. XLA's atomics on those hardly contend.
+_FEWEST_EDGES = 2**14
+# A custom call stops fusion, so whatever it reads or writes for each edge is held in memory. Up to
+# this many elements, that is a small multiple of the ids, which are held anyway.
+_WIDEST_EDGE_ROW = 4
 
 
 @functools.cache
@@ -113,6 +121,35 @@ def custom_call(
     return jax.ffi.ffi_lowering(TARGET)(ctx, *values, **native.attributes(spec, operands))
 
 
+def enabled() -> bool:
+    """Whether the environment lets `implementation=None` choose the kernels."""
+    value = os.environ.get("JSEGMENT_CUDA", "0")
+    if value not in ("0", "1"):
+        raise ValueError(
+            f"The environment variable JSEGMENT_CUDA is {value!r}. Set it to 1 to let "
+            "implementation=None choose the CUDA kernels, or to 0, the default, to keep it on XLA."
+        )
+    return value == "1"
+
+
 def prefers_xla(spec: Spec, operands: Operands) -> bool:
     """Whether `implementation=None` leaves a call to XLA."""
-    return not PASSED_ON_A_GPU or spec.op not in _KERNEL_OPS
+    if not enabled() or spec.op not in _KERNEL_OPS:
+        return True
+    edges = math.prod(spec.shape(operands)[: spec.batch_rank]) * spec.edges(operands)
+    return (
+        edges < _FEWEST_EDGES
+        or edges * math.prod(spec.features(operands)) < _FEWEST_TERMS
+        or _edge_row_width(spec, operands) > _WIDEST_EDGE_ROW
+    )
+
+
+def _edge_row_width(spec: Spec, operands: Operands) -> int:
+    """The most elements that an operand, or the result, has for each edge."""
+    arrays = [operands.weights, operands.probe_weights]
+    if operands.indices is None:
+        arrays += [operands.table, operands.probe]
+    shapes = [array.shape for array in arrays if array is not None]
+    if not spec.reduces(operands):
+        shapes.append(spec.shape(operands))
+    return max((math.prod(shape[spec.batch_rank + 1 :]) for shape in shapes), default=0)
