@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 KERNEL_SOURCES = $(shell find kernels -name '*.h' -o -name '*.cc' -o -name CMakeLists.txt)
 CXX_SOURCES = $(shell find kernels tests -name '*.h' -o -name '*.cc')
 
-.PHONY: demo test lint format docs bench limits sanitize wheel check-packages clean
+.PHONY: demo test lint format docs bench gpu-programs limits sanitize wheel check-packages clean
 
 demo: $(VENV)/.jsegment $(VENV)/.group-examples
 	@$(BIN)/python -m jsegment
@@ -34,6 +34,12 @@ docs: $(VENV)/.group-docs
 bench: $(VENV)/.jsegment $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks --write docs
 	$(BIN)/python -m benchmarks.gpu --write docs
+
+# XLA's CUDA plugin compiles with no GPU, but it must match jaxlib, so it has its own environment.
+gpu-programs:
+	$(MAKE) VENV=.venv-programs .venv-programs/.group-programs
+	PATH="$$(echo $(CURDIR)/.venv-programs/lib/*/site-packages/nvidia/cu13/bin):$$PATH" \
+		JAX_PLATFORMS=cpu .venv-programs/bin/python -m benchmarks.programs
 
 limits: $(VENV)/.jsegment
 	$(BIN)/python -m benchmarks.limits --write docs

@@ -114,6 +114,7 @@ def edges_for(
     return Edges(
         ids=ids,
         ids_order=order,
+        ids_sorted=_ids.known_sorted(ids, validate and order is None),
         num_segments=size,
         implementation=implementation,
         axis_name=axis_name,

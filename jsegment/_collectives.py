@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsegment._backends.spec import Op
-from jsegment._backends.xla import from_keys, to_keys
+from jsegment._backends.xla_scatter import from_keys, to_keys
 from jsegment._dtypes import INT32_MAX, is_inexact
 
 

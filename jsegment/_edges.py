@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 
 from jsegment import _collectives
 from jsegment._backends.spec import Op, Operands, Scale, Slot, Spec
-from jsegment._backends.xla import align, scaled
-from jsegment._dtypes import INT32, accumulator, bound
+from jsegment._backends.xla_scatter import align, scaled
+from jsegment._dtypes import INT32, accumulator
 from jsegment._primitive import bind
 
 
@@ -33,6 +33,7 @@ class Edges:
     ids_order: Array | None = None
     indices: Any = None
     indices_order: Array | None = None
+    ids_sorted: bool = _static(False)
     num_segments: int = _static(0)
     table_rows: int = _static(0)
     implementation: str | None = _static()
@@ -48,8 +49,6 @@ class Edges:
             return self._bind(Slot.segments, dtype, call)
         op = call.get("op", Op.sum)
         scale, fill = call.pop("scale", Scale.none), call.pop("fill", None)
-        if op in (Op.max, Op.min):
-            call["fill"] = bound(dtype, upper=op is Op.min)
         partial = self.local().reduce(accumulator(dtype), **call)
         totals = _collectives.join(op, partial, self.axis_name)
         if scale is not Scale.none:
@@ -75,6 +74,7 @@ class Edges:
         spec = Spec(
             slot=slot,
             dtype=np.dtype(dtype),
+            ids_sorted=self.ids_sorted,
             num_segments=self.num_segments,
             table_rows=self.table_rows,
             implementation=self.implementation,

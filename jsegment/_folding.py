@@ -51,4 +51,6 @@ def fold_examples(spec: Spec, operands: Operands, axis: int) -> tuple[Spec, Oper
     if spec.factor is Factor.first:
         present["center"] = shifted(present["center"], edges)
     joined = {role: value if role == "probe" else join(value) for role, value in present.items()}
-    return dataclasses.replace(spec, **{bound: examples * rows}), Operands(**joined)
+    return dataclasses.replace(spec, ids_sorted=False, **{bound: examples * rows}), Operands(
+        **joined
+    )

@@ -103,7 +103,7 @@ def gather_reduce(
                 f"num_segments is {num_segments}, but segment_ids is None and indices has {bags} "
                 "bags. Pass segment_ids, or leave num_segments out."
             )
-        edges = Edges(ids=None, num_segments=bags, implementation=implementation)
+        edges = Edges(ids=None, ids_sorted=True, num_segments=bags, implementation=implementation)
     else:
         edges = edges_for(
             segment_ids, num_segments, check_shape, validate=validate, implementation=implementation

@@ -112,6 +112,16 @@ def checked(
     return safe(ids)
 
 
+def known_sorted(ids: HostOrDevice, validate: bool | str) -> bool:
+    """Whether ids that a check has brought to the host never decrease, with any padding last."""
+    if not (validate and is_concrete(ids)):
+        return False
+    host = np.asarray(ids).ravel()
+    host = host.view(host.dtype.str.replace("i", "u"))  # Padding becomes the highest of all.
+    # Ids in no order show it at once.
+    return not any((part[1:] < part[:-1]).any() for part in (host[:16], host))
+
+
 def safe(ids: HostOrDevice) -> HostOrDevice:
     """Integers that JAX can take without wrapping any of them into range."""
     if isinstance(ids, np.ndarray) and ids.dtype.itemsize == 8:

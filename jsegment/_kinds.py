@@ -23,6 +23,8 @@ def reduction(
                 fill_value = 0
             else:
                 fill_value = largest if kind == "min" else -largest
+        elif isinstance(fill_value, float) and fill_value == bound(dtype, upper=kind == "min"):
+            fill_value = None  # The identity needs no pass of its own.
         call = {"rule": _rules.extreme, "dtype": dtype, "op": Op[kind], "ties": tie_rule}
         return call | {"fill_value": fill_value}
 

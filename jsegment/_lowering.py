@@ -1,7 +1,9 @@
 """Picks a back end for a call. This happens at lowering, where the platform is known."""
 
 import dataclasses
+import functools
 import math
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -26,7 +28,7 @@ def lower(
 ) -> Any:
     operands = Operands.named(roles, ctx.avals_in)
     module = ctx.module_context
-    spec = dataclasses.replace(spec, devices=getattr(module.axis_context, "num_devices", 1))
+    spec = dataclasses.replace(spec, devices=_devices(module.axis_context))
     total_dtype = None
     if spec.implementation == "native":
         if reason := _missing_kernel(backend, spec, operands):
@@ -52,11 +54,32 @@ def lower(
     if backend is not None and use_kernel and all(math.prod(shape) != 0 for shape in shapes):
         return backend.custom_call(ctx, values, spec, operands)
 
+    if backend is cuda and xla.is_narrow(spec.features(operands)):
+        # Given the hint, XLA gives each run of rows a warp, with a thread for each column.
+        spec = dataclasses.replace(spec, ids_sorted=False)
+
     def evaluate(*arrays: jax.Array) -> jax.Array:
         return xla.evaluate(spec, Operands.named(roles, arrays), total_dtype=total_dtype)
 
     with jax.enable_x64(total_dtype == np.float64 or x64_enabled()):
         return mlir.lower_fun(evaluate, multiple_results=False)(ctx, *values)
+
+
+def _devices(context: Any) -> int:
+    """How many devices XLA may split a call over. Inside `shard_map`, those of the other axes."""
+    if hasattr(context, "manual_axes"):
+        sizes = context.mesh.shape.items()
+        return math.prod(size for axis, size in sizes if axis not in context.manual_axes)
+    return getattr(context, "num_devices", 1)
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"jsegment is running on XLA, several times slower than on its kernels: {reason}.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def _suits_columns(spec: Spec, operands: Operands) -> bool:
@@ -88,5 +111,7 @@ def _missing_kernel(backend: ModuleType | None, spec: Spec, operands: Operands) 
     try:
         backend.load()
     except native.UnavailableError as error:
+        if spec.implementation is None:
+            _warn_once(str(error))
         return str(error)
     return None

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jsegment._arguments import over_segments, values
 from jsegment._backends.spec import Factor, Scale
-from jsegment._backends.xla import align
+from jsegment._backends.xla_scatter import align
 from jsegment._dtypes import accumulator, floating
 from jsegment._edges import Edges
 from jsegment._options import Implementation, OutSharding, Validate, non_negative

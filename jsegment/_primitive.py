@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jsegment import _lowering
-from jsegment._backends import xla
+from jsegment._backends import xla_scatter
 from jsegment._backends.spec import Factor, Op, Operands, Scale, Slot, Spec
 from jsegment._dtypes import INT32, accumulator, is_inexact
 from jsegment._folding import fold_examples
@@ -78,7 +78,9 @@ def _transpose(cotangent: Any, *values: Any, roles: Roles, spec: Spec) -> list[A
     if spec.scale is not Scale.none:
         counting = replace(spec, dtype=INT32, scale=Scale.none, factor=Factor.none)
         counts = bind(counting, Operands(*operands[:4]))
-        cotangent = xla.scaled(cotangent.astype(accumulator(spec.dtype)), counts, spec.scale)
+        cotangent = xla_scatter.scaled(
+            cotangent.astype(accumulator(spec.dtype)), counts, spec.scale
+        )
     if (held := getattr(operands, spec.slot.name)) is not None:
         # A table was mapped to a table, so the cotangent joins it, and does not replace it.
         product = replace(spec, dtype=accumulator(spec.dtype), factor=Factor.none)

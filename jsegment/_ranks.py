@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jsegment import _ids
 from jsegment._arguments import over_segments, values
 from jsegment._backends.spec import Op
-from jsegment._backends.xla import align
+from jsegment._backends.xla_scatter import align
 from jsegment._dtypes import INT32, accumulator, floating
 from jsegment._edges import Edges
 from jsegment._options import Implementation, Validate
@@ -114,7 +114,7 @@ def _position(op: Op, data: Any, **call: Any) -> Array:
 
 def _position_rule(edges: Edges, data: Array, fill: Any, dtype: np.dtype, op: Op) -> Array:
     data = lax.stop_gradient(data)
-    best = edges.reduce(data.dtype, op=op, table=data, fill=0)
+    best = edges.reduce(data.dtype, op=op, table=data)
     position = first_position(edges, probe=data, center=best).astype(dtype)
     return position if fill is None else jnp.where(position < 0, fill, position)
 
@@ -154,7 +154,5 @@ def _quantile_rule(edges: Edges, data: Array, fill: Any, dtype: np.dtype, q: Arr
     # An infinite neighbour with no share must not make the result NaN.
     upper = jnp.where((share == 0) & jnp.isinf(upper), 0, upper)
     result = (1 - share) * lower + share * upper
-    spoiled = jnp.isnan(edges.reduce(dtype, op=Op.max, table=probe, fill=0)) | ~(
-        (q >= 0) & (q <= 1)
-    )
+    spoiled = jnp.isnan(edges.reduce(dtype, op=Op.max, table=probe)) | ~((q >= 0) & (q <= 1))
     return jnp.where(counts > 0, jnp.where(spoiled, np.nan, result).astype(dtype), fill)

@@ -13,7 +13,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jsegment import _collectives
-from jsegment._backends import xla, xla_scans
+from jsegment._backends import xla, xla_scans, xla_scatter
 from jsegment._backends.spec import Factor, Op, Scale
 from jsegment._dtypes import INT32, INT32_MAX, accumulator, is_inexact
 from jsegment._edges import Edges
@@ -79,7 +79,7 @@ def extreme(
 
 def first_position(edges: Edges, **tie: Any) -> Array:
     """The first edge of each segment whose probe ties with the center, or -1."""
-    own = edges.local().reduce(INT32, op=Op.min, factor=Factor.position, fill=INT32_MAX, **tie)
+    own = edges.local().reduce(INT32, op=Op.min, factor=Factor.position, **tie)
     own = jnp.where(own == INT32_MAX, -1, own)
     return own if edges.axis_name is None else _collectives.keep_first(own, edges.axis_name)
 
@@ -114,5 +114,5 @@ def _extreme_jvp(
         terms.append(edges.reduce(wide, table=data, weights=weights_tangent, **mask))
     tangent = functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
     if ties.rule == "split":
-        tangent = xla.scaled(tangent, edges.reduce(INT32, **mask), Scale.mean)
+        tangent = xla_scatter.scaled(tangent, edges.reduce(INT32, **mask), Scale.mean)
     return result.astype(dtype), tangent.astype(dtype)

@@ -102,14 +102,14 @@ class _Sums(NamedTuple):
 
     def positive(self) -> Array:
         """`total`, but 1 for a segment with nothing above `-inf`, whose terms are all 0."""
-        return jnp.where(self.total == 0, 1, self.total)
+        return jnp.maximum(self.total, 1)
 
 
 def _rule(edges: Edges, data: Array, fill: Any, dtype: np.dtype, finish: Any) -> Array:
     data, wide = data.astype(dtype), accumulator(dtype)
     probe = lax.stop_gradient(data)
-    largest = edges.reduce(wide, op=Op.max, table=probe, fill=-np.inf)
-    center = jnp.where(jnp.isneginf(largest), 0, largest)
+    # A finite center makes the terms of a segment of only `-inf` 0, and not NaN.
+    center = jnp.maximum(edges.reduce(wide, op=Op.max, table=probe), jnp.finfo(wide).min)
     total = edges.reduce(wide, factor=Factor.exp, probe=probe, center=center)
     return finish(dtype, edges, data, _Sums(center, total), fill)
 

@@ -229,8 +229,8 @@ def all_reduced(function, *arguments):
         *((name, 4 * RESULT + 4 * SEGMENTS, 0) for name in ("mean", "sqrt_n", "max", "min")),
         *((name, 4 * RESULT + 4 * SEGMENTS, 4 * RESULT) for name in ("max split", "min first")),
         ("prod", 4 * DEVICES * RESULT, 0),
-        ("logsumexp", 8 * RESULT + 4 * SEGMENTS, 0),
-        ("softmax", 8 * RESULT + 4 * SEGMENTS, 4 * RESULT),
+        ("logsumexp", 8 * RESULT, 0),
+        ("softmax", 8 * RESULT, 4 * RESULT),
         *((name, 12 * RESULT + 4 * SEGMENTS, 0) for name in ("var", "std")),
     ],
 )

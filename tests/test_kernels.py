@@ -83,7 +83,9 @@ def test_without_kernels_xla_serves_accurately(monkeypatch):
 
     monkeypatch.setattr(cpu, "load", missing)
     tenths, ids = np.full(100_001, 0.1, np.float32), np.arange(100_001) // 100_000
-    assert jsegment.segment_sum(tenths, ids, 3)[0] == 10000
+    with pytest.warns(RuntimeWarning, match="running on XLA.*they were not built"):
+        assert jsegment.segment_sum(tenths, ids, 3)[0] == 10000
+    assert jsegment.segment_sum(tenths, ids, 4)[0] == 10000  # A second warning would be an error.
     with pytest.raises(NotImplementedError, match="they were not built"):
         jsegment.segment_sum(tenths, ids, 3, implementation="native")
 

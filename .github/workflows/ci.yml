@@ -42,6 +42,15 @@ jobs:
           path: dist
       - run: make test INSTALL="$(echo dist/*.whl) ${{ matrix.jax }}"
 
+  gpu-programs:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: make gpu-programs
+
   sanitize:
     runs-on: ubuntu-latest
     steps:

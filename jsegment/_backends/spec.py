@@ -65,7 +65,7 @@ class Operands(NamedTuple):
     probe_weights: Any = None
     center: Any = None
     offset: Any = None
-    fill: Any = None  # For the elements of the result that get no term.
+    fill: Any = None  # For the elements of the result that get no term, in place of the identity.
 
     @staticmethod
     def named(roles: tuple[str, ...], values: Any) -> "Operands":
@@ -91,6 +91,7 @@ class Spec:
     exclusive: bool = False
     head_rank: int = 0  # How many feature axes a result in the weights' slot keeps.
     batch_rank: int = 0
+    ids_sorted: bool = False  # Whether the ids are known never to decrease, with any padding last.
     implementation: str | None = None
     devices: int = 1  # How many XLA may split the call over. It is set at lowering.
 

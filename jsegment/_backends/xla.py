@@ -2,22 +2,17 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsegment._backends import xla_scans
-from jsegment._backends.spec import Factor, Op, Operands, Scale, Slot, Spec
-from jsegment._dtypes import INT32_MAX, accumulator, is_inexact
-
-_SCATTERS = {
-    Op.sum: jax.ops.segment_sum,
-    Op.prod: jax.ops.segment_prod,
-    Op.max: jax.ops.segment_max,
-    Op.min: jax.ops.segment_min,
-}
+from jsegment._backends import xla_scans, xla_scatter
+from jsegment._backends.spec import Factor, Op, Operands, Slot, Spec
+from jsegment._backends.xla_scatter import Groups, align
+from jsegment._dtypes import INT32_MAX, accumulator
 
 
 def evaluate(spec: Spec, operands: Operands, *, total_dtype: np.dtype | None = None) -> Array:
@@ -29,23 +24,28 @@ def evaluate(spec: Spec, operands: Operands, *, total_dtype: np.dtype | None = N
         each = functools.partial(evaluate, inner, total_dtype=total_dtype)
         return jax.vmap(each, (axes,), axis_size=spec.shape(operands)[0])(squeezed)
 
-    ids, rows = narrow(operands.ids), None
-    live = (ids >= 0) & (ids < spec.num_segments)
-    if operands.indices is not None:
-        rows = narrow(operands.indices)
-        live &= (rows >= 0) & (rows < spec.table_rows)
-        ids, rows = jnp.where(live, ids, -1), jnp.where(live, rows, -1)
+    ids = narrow(operands.ids)
+    rows = None if operands.indices is None else narrow(operands.indices)
+    has_segment = (ids >= 0) & (ids < spec.num_segments)
+    has_row = None if rows is None else (rows >= 0) & (rows < spec.table_rows)
+    live = has_segment if has_row is None else has_segment & has_row
 
     if spec.op is Op.rank:
         return _ranked(operands.probe, jnp.where(live, ids, INT32_MAX), operands.center)
     terms = _terms(spec, operands, ids, rows)
     if total_dtype is not None:
         terms = terms.astype(total_dtype)
-    if spec.reduces(operands):
-        if spec.slot is Slot.segments:
-            return _reduce(spec, terms, ids, spec.num_segments, operands.fill)
-        assert rows is not None
-        return _reduce(spec, terms, rows, spec.table_rows, operands.fill)
+    # A scatter drops what is outside its own range. Given `live`, XLA would hold that in memory.
+    if spec.slot is Slot.segments and spec.ids_sorted:
+        # Padding goes last, and an edge with no row keeps its place, so that the order holds.
+        groups = Groups(jnp.where(ids < 0, INT32_MAX, ids), spec.num_segments, known_sorted=True)
+        return xla_scatter.reduce(spec, terms, has_row, groups, operands.fill)
+    if spec.slot is Slot.segments:
+        groups = Groups(ids if has_row is None else jnp.where(has_row, ids, -1), spec.num_segments)
+        return xla_scatter.reduce(spec, terms, None, groups, operands.fill)
+    if spec.slot is Slot.table and rows is not None:
+        groups = Groups(jnp.where(has_segment, rows, -1), spec.table_rows)
+        return xla_scatter.reduce(spec, terms, None, groups, operands.fill)
 
     blocks = xla_scans.Blocks(spec.devices, spec.num_segments)
     if spec.op is Op.cumsum:
@@ -53,22 +53,19 @@ def evaluate(spec: Spec, operands: Operands, *, total_dtype: np.dtype | None = N
     elif spec.op is Op.others:
         terms = xla_scans.others(terms, ids, blocks)
     elif spec.slot is Slot.weights:
-        terms = terms.sum(range(1 + spec.head_rank, terms.ndim))
+        columns = range(1 + spec.head_rank, terms.ndim)
+        if operands.fill is None and is_narrow(terms.shape[1 + spec.head_rank :]):
+            # To mask the sums is a kernel of its own, which only wide rows repay.
+            return jnp.where(align(live, terms), terms, 0).sum(columns).astype(spec.dtype)
+        terms = terms.sum(columns)
     fill = jnp.zeros((), spec.dtype) if operands.fill is None else operands.fill
     return jnp.where(align(live, terms), terms.astype(spec.dtype), fill)
 
 
-def align(leading: Array, like: Array) -> Array:
-    """Adds axes at the end, so that `leading` broadcasts against the leading axes of `like`."""
-    return jnp.expand_dims(leading, range(leading.ndim, like.ndim))
-
-
-def scaled(totals: Array, counts: Array, scale: Scale) -> Array:
-    """Divides sums as `scale` says."""
-    if scale is Scale.none:
-        return totals
-    divisors = jnp.maximum(counts, 1).astype(totals.dtype)
-    return totals / align(jnp.sqrt(divisors) if scale is Scale.sqrt_n else divisors, totals)
+def is_narrow(row: tuple[int, ...]) -> bool:
+    """Whether a row of this shape would leave most of a GPU's warp of 32 threads idle."""
+    width = math.prod(row)
+    return not jax.export.is_symbolic_dim(width) and width < 16
 
 
 def narrow(ids: Array) -> Array:
@@ -110,7 +107,7 @@ def _terms(spec: Spec, operands: Operands, ids: Array, rows: Array | None) -> Ar
         return jnp.where(position == center, terms, 0)
     x = _weigh(_take(operands.probe, rows).astype(center.dtype), operands.probe_weights)
     if spec.factor in (Factor.tie, Factor.position):
-        tied = (x == center) | (jnp.isnan(x) & jnp.isnan(center))
+        tied = (x == center) | jnp.isnan(x)  # A NaN has made its center NaN.
         if spec.tolerance:
             tied |= jnp.abs(x - center) <= spec.tolerance
         if spec.factor is Factor.tie:
@@ -125,42 +122,6 @@ def _terms(spec: Spec, operands: Operands, ids: Array, rows: Array | None) -> Ar
     elif spec.factor is Factor.exp:
         deviation = jnp.exp(deviation)
     return terms * deviation.astype(dtype)
-
-
-def _reduce(spec: Spec, terms: Array, groups: Array, size: int, fill: Array | None) -> Array:
-    # No scatter is told that ids are sorted, since a broken promise must still give the result.
-    if terms.dtype == np.bool_:
-        terms = terms.astype(np.uint8)
-    if spec.op in (Op.max, Op.min) and is_inexact(terms.dtype) and fill is not None:
-        return _extreme(spec, terms, groups, size, fill)
-    totals = _SCATTERS[spec.op](terms, groups, size)
-    counts = jax.ops.segment_sum(jnp.ones_like(groups), groups, size)
-    totals = scaled(totals, counts, spec.scale).astype(spec.dtype)
-    return totals if fill is None else jnp.where(align(counts > 0, totals), totals, fill)
-
-
-def _flip(bits: Array) -> Array:
-    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
-
-
-def to_keys(op: Op, values: Array) -> Array:
-    """Integers whose maximum is the floats' maximum or minimum. NaN is the highest of all."""
-    info = np.iinfo(f"int{8 * values.dtype.itemsize}")
-    keys = _flip((values if op is Op.max else -values).view(info.dtype))
-    return jnp.where(jnp.isnan(values), info.max, keys)
-
-
-def from_keys(op: Op, keys: Array, dtype: np.dtype) -> Array:
-    values = _flip(keys).view(dtype)
-    return values if op is Op.max else -values
-
-
-def _extreme(spec: Spec, terms: Array, groups: Array, size: int, fill: Array) -> Array:
-    # The lowest key marks an empty segment, which saves a second scatter to count. Keys also take
-    # a NaN through the all-reduce of a sharded program.
-    best = jax.ops.segment_max(to_keys(spec.op, terms), groups, size)
-    totals = from_keys(spec.op, best, terms.dtype).astype(spec.dtype)
-    return jnp.where(best == np.iinfo(best.dtype).min, fill, totals)
 
 
 def _ranked(probe: Array, ids: Array, ranks: Array) -> Array:

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/combine.h"
+
 namespace jsegment {
 namespace {
 
@@ -108,6 +110,8 @@ void deposit(const Array& array, Index rows, int size, int64_t width, const A* v
 template <class A>
 Output<A>::Output(const Job& job) : out_(job[kOut]), width_(job.width), scale_(job.scale) {
   if (job.op == Op::kProd) fill_ = 1;
+  if (job.op == Op::kMax) fill_ = Max::kIdentity<A>;
+  if (job.op == Op::kMin) fill_ = Min::kIdentity<A>;
   if (job[kFill]) fill_ = *fetch(job[kFill], Index::from(0), 1, 1, &fill_);
 }
 

@@ -1,0 +1,130 @@
+"""The jobs that are compared, each as jsegment's user and as the user of `jax.ops` writes it."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+import jsegment
+from benchmarks import inputs
+from benchmarks.family import Obvious
+from benchmarks.inputs import K, M
+
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Extra:
+    """A known cost beyond that of `jax.ops`, and its size in bytes."""
+
+    reason: str
+    moved: int
+    held: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    ours: Function
+    plain: Function
+    shapes: tuple[Any, ...]  # The first is what a gradient is taken in.
+    extra: Extra | None = None
+    gradient_extra: Extra | None = None  # In place of `extra`, for the value and the gradient.
+
+    def with_gradient(self) -> "Case":
+        def differentiated(function: Function) -> Function:
+            def both(x: Any, cotangent: Array, *rest: Any) -> Any:
+                value, pull_back = jax.vjp(lambda x: function(x, *rest), x)
+                return value, pull_back(cotangent)
+
+            return both
+
+        first, *rest = self.shapes
+        return dataclasses.replace(
+            self,
+            name=f"{self.name}, value and gradient",
+            ours=differentiated(self.ours),
+            plain=differentiated(self.plain),
+            shapes=(first, jax.eval_shape(self.plain, *self.shapes), *rest),
+            extra=self.gradient_extra or self.extra,
+        )
+
+
+def _floats(rows: int, width: int = 1) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((rows, *[width] * (width > 1)), np.float32)
+
+
+def _jobs(rows: int, segments: int, width: int, ordered: bool) -> Iterator[Case]:
+    data, table = _floats(rows, width), _floats(max(segments, rows // 16), width)
+    ids = jax.ShapeDtypeStruct((rows,), np.int32)
+    prefix = "" if ordered else "unsorted_"
+    total, largest = (getattr(jsegment, f"{prefix}segment_{op}") for op in ("sum", "max"))
+
+    # Partial sums are cleared, scattered into, and read.
+    partials = 4 * rows * width // 64
+    accuracy = Extra("two levels", 4 * partials, partials) if rows >= 256 * segments else None
+    # Either the result is rewritten, or the ids are counted.
+    fill = Extra("fill", min(8 * segments * width, 4 * rows + 24 * segments), 8 * segments)
+
+    def case(
+        name: str, ours: Function, plain: Function, *shapes: Any, extra: Extra | None = accuracy
+    ) -> Case:
+        return Case(
+            f"{'sorted' if ordered else 'unsorted'} {name}, {inputs.size(rows, segments, width)}",
+            lambda *arguments: ours(*arguments, segments),
+            lambda *arguments: plain(Obvious(arguments[-1], segments, ordered), *arguments[:-1]),
+            (*shapes, ids),
+            extra,
+        )
+
+    def weighted(operands: Any, indices: Array) -> Array:
+        return (operands[0][indices].T * operands[1]).T
+
+    def activated(operands: Any, indices: Array) -> Array:
+        return (jax.nn.relu(operands[0][indices]).T * operands[1]).T
+
+    yield case("sum", total, lambda ops, x: ops.sum(x), data)
+    yield case("max", largest, lambda ops, x: ops.max(x), data, extra=fill)
+    unfilled = functools.partial(largest, fill_value=-np.inf, ties="split")
+    yield case(
+        "max with jax.ops's fill and ties", unfilled, lambda ops, x: ops.max(x), data, extra=None
+    )
+    softmax = case("softmax", jsegment.segment_softmax, Obvious.softmax, data)
+    if jax.__version_info__ < (0, 11):
+        # This XLA reads the result back for the gradient, where the plain form computes it again.
+        again = Extra(
+            "JAX 0.10 reads the result again", 4 * rows * width, partials * bool(accuracy)
+        )
+        softmax = dataclasses.replace(softmax, gradient_extra=again)
+    yield softmax
+    yield case(
+        "gather and sum", jsegment.gather_reduce, lambda ops, t, j: ops.sum(t[j]), table, ids
+    )
+    yield case(
+        "weighted gather and sum",
+        lambda x, *graph: jsegment.gather_reduce(x[0], *graph, weights=x[1]),
+        lambda ops, x, j: ops.sum(weighted(x, j)),
+        (table, _floats(rows)),
+        ids,
+    )
+    yield case(
+        "sum of relu(t[j]) * w",
+        lambda x, j, *graph: total(activated(x, j), *graph),
+        lambda ops, x, j: ops.sum(activated(x, j)),
+        (table, _floats(rows)),
+        ids,
+    )
+
+
+def cases() -> Iterator[Case]:
+    sizes = [(4 * M, 250 * K, 72), (4 * M, 250 * K, 1), (M, 100 * K, 4), (10 * K, 2 * K, 64)]
+    sizes += [(4 * M, 256, 72), (4 * M, 256, 1)]
+    for size, ordered in itertools.product(sizes, (True, False)):
+        for case in _jobs(*size, ordered):
+            yield case
+            yield case.with_gradient()
