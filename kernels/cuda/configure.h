@@ -12,9 +12,6 @@ namespace jsegment::cuda {
 // Form::kSmall reads all the edges once for each group, within these limits.
 constexpr int64_t kSmallSteps = 8, kSmallTotalSteps = 1 << 14;
 
-// Unsorted float32 sums are kept in doubles if this many hold them: 8 MB, which stay in L2.
-constexpr int64_t kWideTotals = 1 << 20;
-
 // The narrowest team that covers `span` columns, or else the widest that is allowed.
 inline Shape shape_for(int64_t span, int rows, int columns, int most_lanes = kWarp) {
   int lanes = 1;
@@ -57,13 +54,14 @@ inline void configure_reduction(Config& config, const Call& call, int capability
     return;
   }
   const bool float_sum = config.op == Op::kSum && config.total_type() == Type::kF32;
-  const bool wide = float_sum && rows * job.width <= kWideTotals;
+  // The reference totals scalars in doubles. On wider rows they would double the atomics' traffic.
+  const bool wide = float_sum && config.scalar;
   config.atomic_type = wide ? Type::kF64 : config.total_type();
 
   // Partials are few, so narrow teams take many in a step, and few passes are needed.
   config.merge = shape_for(job.width, kMost, 1, 4);
   // Lanes must hit neighbouring addresses in one atomic. Only sm_90 has atomics on vectors.
-  const int columns = float_sum && !wide && capability >= 90 && config.main.columns >= 4 ? 4 : 1;
+  const int columns = float_sum && capability >= 90 && config.main.columns >= 4 ? 4 : 1;
   config.scatter = shape_for(job.width, rows_for(config, columns), columns);
 }
 
