@@ -2,17 +2,19 @@
 
 import ctypes
 import functools
-import importlib.metadata
 import math
 import os
 from collections.abc import Sequence
 
 import jax
+import numpy as np
+from jax import lax
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
-from jsegment._backends import native
-from jsegment._backends.spec import Op, Operands, Spec
+from jsegment._backends import native, nvrtc, xla_flags
+from jsegment._backends.spec import Op, Operands, Slot, Spec
+from jsegment._dtypes import INT32, is_inexact
 
 TARGET = "jsegment_cuda"
 
@@ -23,6 +25,22 @@ XLA_STEPS = frozenset({Op.others})
 _KERNEL_OPS = (Op.sum, Op.prod, Op.max, Op.min)
 _DRIVER = "libcuda.so.1"
 _MOST_BATCH_AXES = 8  # As in kernels/cuda/arguments.h.
+_OLDEST_GPU = 80
+# XLA_FFI_DataType, which is part of XLA's stable C interface.
+_XLA_TYPES = {
+    "int8": 2,
+    "int16": 3,
+    "int32": 4,
+    "int64": 5,
+    "uint8": 6,
+    "uint16": 7,
+    "uint32": 8,
+    "uint64": 9,
+    "float16": 10,
+    "float32": 11,
+    "float64": 12,
+    "bfloat16": 16,
+}
 
 # These three come from reasoning, and not from measurement.
 # A reduction is seven or more launches, some 30 µs, and about a second of compilation. At 100 terms
@@ -35,14 +53,27 @@ _FEWEST_EDGES = 2**14
 _WIDEST_EDGE_ROW = 4
 
 
+class _ArrayType(ctypes.Structure):
+    """As in kernels/cuda/handlers.cc."""
+
+    _fields_ = (
+        ("dtype", ctypes.c_int64),
+        ("rank", ctypes.c_int64),
+        ("dimensions", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
 @functools.cache
 def load() -> str:
     """Registers the kernels, and says which NVRTC will compile them."""
     capabilities = _capabilities()
-    nvrtc, version = load_nvrtc()
-    _check_support(nvrtc, capabilities)
-    library = native.load_library("gpu_cuda")
-    connect(library, _DRIVER, nvrtc._name)
+    if (oldest := min(capabilities)) < _OLDEST_GPU:
+        raise native.UnavailableError(
+            f"the kernels need sm_{_OLDEST_GPU} or later, not sm_{oldest}"
+        )
+    compiler = nvrtc.find(_driver_major(), capabilities)
+    library = _library()
+    connect(library, _DRIVER, compiler.path)
     handlers = {
         "initialize": jax.ffi.pycapsule(library.jsegment_initialize),
         "execute": jax.ffi.pycapsule(library.jsegment_execute),
@@ -51,30 +82,22 @@ def load() -> str:
         jax.ffi.register_ffi_target(TARGET, handlers, platform="CUDA")
     except RuntimeError as error:
         raise native.UnavailableError(f"JAX refused the kernels: {error}") from error
-    return f"NVRTC {version}"
+    return f"NVRTC {compiler.version}"
 
 
-def load_nvrtc() -> tuple[ctypes.CDLL, str]:
-    """The library of the nvidia-cuda-nvrtc package, and its version."""
-    try:
-        package = importlib.metadata.distribution("nvidia-cuda-nvrtc")
-    except importlib.metadata.PackageNotFoundError:
-        raise native.UnavailableError(
-            "NVRTC is missing; pip install 'jax[cuda13]' brings it"
-        ) from None
-    paths = {file.name.partition(".so")[0]: str(file.locate()) for file in package.files or ()}
-    try:
-        # NVRTC asks for its builtins by name, which finds them only if they are already loaded.
-        ctypes.CDLL(paths["libnvrtc-builtins"])
-        return ctypes.CDLL(paths["libnvrtc"]), package.version
-    except (KeyError, OSError) as error:
-        raise native.UnavailableError(f"NVRTC did not load: {error}") from error
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = native.load_library("gpu_cuda")
+    if not hasattr(library, "jsegment_scratch_bytes"):
+        raise native.UnavailableError("the kernels are from another version: install it again")
+    library.jsegment_scratch_bytes.restype = ctypes.c_char_p
+    return library
 
 
-def connect(library: ctypes.CDLL, driver: str, nvrtc: str) -> None:
+def connect(library: ctypes.CDLL, driver: str, compiler: str) -> None:
     """Makes our library use the driver and the NVRTC at these paths."""
     library.jsegment_open.restype = ctypes.c_char_p
-    if error := library.jsegment_open(driver.encode(), nvrtc.encode()):
+    if error := library.jsegment_open(os.fsencode(driver), os.fsencode(compiler)):
         raise native.UnavailableError(f"CUDA did not load: {error.decode()}")
 
 
@@ -87,21 +110,14 @@ def _capabilities() -> set[int]:
     return {int(device.compute_capability.replace(".", "")) for device in devices}
 
 
-def _check_support(nvrtc: ctypes.CDLL, capabilities: set[int]) -> None:
-    count = ctypes.c_int()
-    nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
-    known = (ctypes.c_int * count.value)()
-    nvrtc.nvrtcGetSupportedArchs(known)
-    for capability in capabilities:
-        if capability < 80:
-            raise native.UnavailableError(f"the kernels need sm_80 or later, not sm_{capability}")
-        if capability not in known:
-            raise native.UnavailableError(f"NVRTC is too old for sm_{capability}; upgrade it")
-
+def _driver_major() -> int:
+    """The newest CUDA that the driver supports."""
     version = ctypes.c_int()
-    ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
-    if version.value < 13000:
-        raise native.UnavailableError("the kernels need a driver for CUDA 13 or later")
+    try:
+        ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
+    except OSError as error:
+        raise native.UnavailableError(f"CUDA did not load: {error}") from error
+    return version.value // 1000
 
 
 def unsupported(spec: Spec, operands: Operands) -> str | None:
@@ -118,7 +134,69 @@ def unsupported(spec: Spec, operands: Operands) -> str | None:
 def custom_call(
     ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, operands: Operands
 ) -> Sequence[ir.Value | Sequence[ir.Value]]:
-    return jax.ffi.ffi_lowering(TARGET)(ctx, *values, **native.attributes(spec, operands))
+    if _needs_sort(spec, operands):
+        values, operands = _with_order(ctx, values, spec, operands)
+    (result,) = ctx.avals_out
+    # As a result, scratch memory is XLA's to plan, and is ours until the stream is done with it.
+    scratch = jax.core.ShapedArray((scratch_bytes(spec, operands),), np.dtype(np.uint8))
+    ctx = ctx.replace(avals_in=tuple(operands.present().values()), avals_out=(result, scratch))
+    return jax.ffi.ffi_lowering(TARGET)(ctx, *values, **native.attributes(spec, operands))[:1]
+
+
+def scratch_bytes(spec: Spec, operands: Operands) -> int:
+    """How much memory a call needs beside its operands and its result, on any GPU."""
+    result = jax.ShapeDtypeStruct(spec.shape(operands), spec.dtype)
+    types = [
+        _ArrayType(
+            _XLA_TYPES.get(array.dtype.name, 0),
+            array.ndim,
+            (ctypes.c_int64 * array.ndim)(*array.shape),
+        )
+        for array in (*operands.present().values(), result)
+    ]
+    fields, size = native.attributes(spec, operands)["spec"], ctypes.c_int64()
+    if error := _library().jsegment_scratch_bytes(
+        np.ctypeslib.as_ctypes(fields),
+        len(fields),
+        (_ArrayType * len(types))(*types),
+        len(types),
+        ctypes.byref(size),
+    ):
+        raise NotImplementedError(error.decode())
+    return size.value
+
+
+def _needs_sort(spec: Spec, operands: Operands) -> bool:
+    """Whether the user wants repeatable bits, and the call could reach atomics that round."""
+    if spec.slot is Slot.segments:
+        ordered = spec.ids_sorted or operands.ids_order is not None
+    else:
+        ordered = operands.indices_order is not None
+    rounds = spec.op in (Op.sum, Op.prod) and is_inexact(spec.dtype)
+    return rounds and spec.reduces(operands) and not ordered and xla_flags.deterministic()
+
+
+def _with_order(
+    ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, operands: Operands
+) -> tuple[Sequence[ir.Value], Operands]:
+    """Adds the stable sort of what the call groups by. The kernels skip padding wherever it is."""
+    given = Operands.named(tuple(operands.present()), values)
+    by_ids = spec.slot is Slot.segments
+    keys, keys_type = (given.ids, operands.ids) if by_ids else (given.indices, operands.indices)
+    order_type = keys_type.update(dtype=INT32, weak_type=False)
+
+    def argsort(keys: jax.Array) -> jax.Array:
+        positions = lax.broadcasted_iota(INT32, keys.shape, spec.batch_rank)
+        return lax.sort_key_val(keys, positions, is_stable=True)[1]
+
+    sorting = ctx.replace(avals_in=(keys_type,), avals_out=(order_type,))
+    (order,) = mlir.lower_fun(argsort, multiple_results=False)(sorting, keys)
+    if by_ids:
+        given, operands = given._replace(ids_order=order), operands._replace(ids_order=order_type)
+    else:
+        given = given._replace(indices_order=order)
+        operands = operands._replace(indices_order=order_type)
+    return list(given.present().values()), operands
 
 
 def enabled() -> bool:
@@ -134,7 +212,7 @@ def enabled() -> bool:
 
 def prefers_xla(spec: Spec, operands: Operands) -> bool:
     """Whether `implementation=None` leaves a call to XLA."""
-    if not enabled() or spec.op not in _KERNEL_OPS:
+    if not enabled() or spec.op not in _KERNEL_OPS or _needs_sort(spec, operands):
         return True
     edges = math.prod(spec.shape(operands)[: spec.batch_rank]) * spec.edges(operands)
     return (

@@ -45,10 +45,7 @@ inline Arguments arguments_of(const Call& call) {
   return arguments;
 }
 
-// Gives memory that is aligned to kAlignment, and is ours until the stream has run our kernels.
-using Allocate = std::function<char*(int64_t bytes)>;
-
-// Cuts one allocation into arrays.
+// Cuts the call's scratch memory into arrays.
 class Scratch {
  public:
   template <class T>
@@ -70,66 +67,87 @@ class Scratch {
   std::vector<std::function<void(char*)>> assignments_;
 };
 
-inline void enqueue_reduction(const Device& device, const Config& config, const Kernels& kernels,
-                              Arguments call, const Allocate& allocate) {
-  enum { kEdges, kPartials, kClear, kScatter, kFinish };
-  const auto tiles = [&](Shape shape) { return divide_up(call.width, shape.tile()); };
-  const auto steps = [&](Shape shape) {
-    return divide_up(call.edges, shape.step()) * tiles(shape);
-  };
-  const int64_t chunk_steps = divide_up(call.examples * steps(config.main), kTargetWarps);
-  const int64_t edge_chunk = config.main.step() * std::clamp(chunk_steps, kFewestSteps, kMostSteps);
-  const int64_t partial_chunk = config.merge.step() * kFewestSteps;
+// The passes of a Form::kReduce, and where they keep their arrays. None of it depends on the GPU.
+struct Plan {
+  Plan(const Config& config, const Arguments& arguments) : call(arguments) {
+    const int64_t chunk_steps = divide_up(call.examples * steps(config.main), kTargetWarps);
+    edge_chunk = config.main.step() * std::clamp(chunk_steps, kFewestSteps, kMostSteps);
+    partial_chunk = config.merge.step() * kFewestSteps;
+    for (int64_t chunks = divide_up(call.edges, edge_chunk); chunks > 1;
+         chunks = divide_up(2 * chunks, partial_chunk)) {
+      levels.push_back({nullptr, nullptr, nullptr, static_cast<uint32_t>(2 * chunks)});
+    }
+    levels.push_back({});
 
-  // What each sorted pass leaves for the next.
-  std::vector<Partials> levels;
-  for (int64_t chunks = divide_up(call.edges, edge_chunk); chunks > 1;
-       chunks = divide_up(2 * chunks, partial_chunk)) {
-    levels.push_back({nullptr, nullptr, nullptr, static_cast<uint32_t>(2 * chunks)});
+    const int64_t rows = call.examples * call.groups;
+    scratch.reserve(call.disorder, call.examples);
+    scratch.reserve(call.written, rows);
+    flag_bytes = scratch.bytes();
+    if (config.scatter_counts()) scratch.reserve(call.counts, rows);
+    call.totals = call.arrays[kOut];
+    if (config.atomic_type != config.types[kOut]) {
+      scratch.reserve(call.totals, rows * call.width * bytes_of(config.atomic_type));
+    }
+    for (Partials& level : levels) {
+      const int64_t size = call.examples * level.size;
+      scratch.reserve(level.groups, size);
+      if (config.scaled()) scratch.reserve(level.counts, size);
+      scratch.reserve(level.totals, size * call.width * bytes_of(config.wide_type()));
+    }
   }
-  levels.push_back({});
+  Plan(const Plan&) = delete;  // `scratch` refers to the other members.
 
-  const int64_t rows = call.examples * call.groups;
+  int64_t tiles(Shape shape) const { return divide_up(call.width, shape.tile()); }
+  int64_t steps(Shape shape) const { return divide_up(call.edges, shape.step()) * tiles(shape); }
+
+  Arguments call;
+  int64_t edge_chunk, partial_chunk, flag_bytes;
+  std::vector<Partials> levels;  // What each sorted pass leaves for the next.
   Scratch scratch;
-  scratch.reserve(call.disorder, call.examples);
-  scratch.reserve(call.written, rows);
-  const int64_t flag_bytes = scratch.bytes();
-  if (config.scatter_counts()) scratch.reserve(call.counts, rows);
-  call.totals = call.arrays[kOut];
-  if (config.atomic_type != config.types[kOut]) {
-    scratch.reserve(call.totals, rows * call.width * bytes_of(config.atomic_type));
-  }
-  for (Partials& level : levels) {
-    const int64_t size = call.examples * level.size;
-    scratch.reserve(level.groups, size);
-    if (config.scaled()) scratch.reserve(level.counts, size);
-    scratch.reserve(level.totals, size * call.width * bytes_of(config.wide_type()));
-  }
-  scratch.assign(allocate(scratch.bytes()));
-  device.zero(call.disorder, flag_bytes);
+};
 
-  for (const Partials& level : levels) {
-    const bool first = &level == levels.data();
+inline int64_t scratch_bytes(const Config& config, const Call& call) {
+  return config.form == Form::kReduce ? Plan(config, arguments_of(call)).scratch.bytes() : 0;
+}
+
+inline void enqueue_reduction(const Device& device, const Config& config, const Kernels& kernels,
+                              const Arguments& arguments, char* scratch) {
+  enum { kEdges, kPartials, kClear, kScatter, kFinish };
+  Plan plan(config, arguments);
+  plan.scratch.assign(scratch);
+  Arguments& call = plan.call;
+  device.zero(call.disorder, plan.flag_bytes);
+
+  for (const Partials& level : plan.levels) {
+    const bool first = &level == plan.levels.data();
     call.from = call.to;
     call.to = level;
-    call.chunk = first ? edge_chunk : partial_chunk;
+    call.chunk = first ? plan.edge_chunk : plan.partial_chunk;
     const int64_t chunks = level.size ? level.size / 2 : 1;
     device.launch(kernels[first ? kEdges : kPartials], call,
-                  chunks * tiles(first ? config.main : config.merge), kManyBlocks);
+                  chunks * plan.tiles(first ? config.main : config.merge), kManyBlocks);
   }
   device.launch(kernels[kClear], call, divide_up(int64_t{call.groups} * call.width, kWarp),
                 kResidentBlocks);
-  device.launch(kernels[kScatter], call, steps(config.scatter), kResidentBlocks);
-  device.launch(kernels[kFinish], call, divide_up(call.groups, kWarp) * tiles(config.main),
+  device.launch(kernels[kScatter], call, plan.steps(config.scatter), kResidentBlocks);
+  device.launch(kernels[kFinish], call, divide_up(call.groups, kWarp) * plan.tiles(config.main),
                 kResidentBlocks);
 }
 
-inline void enqueue(const Device& device, const Config& config, const Call& call,
-                    const Allocate& allocate) {
+inline void enqueue(const Device& device, const Config& config, const Call& call, char* scratch,
+                    int64_t bytes) {
+  if (const int64_t needed = scratch_bytes(config, call); bytes != needed) {
+    throw std::invalid_argument("jsegment's CUDA kernels need " + std::to_string(needed) +
+                                " bytes of scratch memory, and were given " +
+                                std::to_string(bytes) + ": compile the program again");
+  }
+  if (bytes && reinterpret_cast<uintptr_t>(scratch) % kAlignment) {
+    throw std::invalid_argument("jsegment's CUDA kernels need scratch memory aligned to 16 bytes");
+  }
   const Kernels& kernels = device.load(config);
   const Arguments arguments = arguments_of(call);
   if (config.form == Form::kReduce) {
-    return enqueue_reduction(device, config, kernels, arguments, allocate);
+    return enqueue_reduction(device, config, kernels, arguments, scratch);
   }
   const int64_t steps = divide_up(arguments.edges, config.main.step());
   const int64_t tiles = divide_up(arguments.width, config.main.tile());

@@ -69,10 +69,10 @@ class Emulator:
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(self._library.emulator_handler))
 
     def restart(self, nvrtc=None):
-        """Forgets every module. With a real `nvrtc`, kernels are compiled and are not run."""
+        """Forgets every module. Given a real NVRTC's path, kernels are compiled and not run."""
         self.choose(0)
         self.events()
-        cuda.connect(self._ours, self._library._name, (nvrtc or self._library)._name)
+        cuda.connect(self._ours, self._library._name, nvrtc or self._library._name)
 
     def choose(self, gpu):
         self._library.emulator_choose(gpu)

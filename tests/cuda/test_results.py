@@ -176,6 +176,29 @@ def test_long_sums_are_accurate():
     np.testing.assert_array_equal(ones.astype(F32), 1000)
 
 
+@pytest.mark.parametrize("segments", [2, 2**20 + 1])
+def test_unsorted_scalars_are_accurate_among_any_number_of_segments(segments):
+    ids = np.arange(40_000) % 2
+    sums = jsegment.unsorted_segment_sum(np.full(40_000, 0.1, F32), ids, segments, **NATIVE)
+    np.testing.assert_array_equal(sums[:2], 2000)
+
+
+def test_a_small_call_totals_scalars_in_float64():
+    # Neighbours are first added in float32, so these rows of segment 0 are eight apart.
+    data, ids = np.ones(2000, F32), np.where(np.arange(2000) % 8, 1, 0)
+    data[0], data[8] = 2**30, -(2**30)
+    got = jsegment.unsorted_segment_sum(data, ids, 2, **NATIVE)
+    np.testing.assert_array_equal(got, oracle.reduce("sum", data, ids, 2).astype(F32))
+
+
+@pytest.mark.parametrize("segments", [2, 2**19 + 1])
+def test_unsorted_rows_are_totalled_in_float32_among_any_number_of_segments(segments):
+    # Equal terms give one float32 total in any order, and no two of a segment are neighbours.
+    data, ids = np.full((8000, 2), 0.1, F32), np.arange(8000) % 2
+    sums = jsegment.unsorted_segment_sum(data, ids, segments, **NATIVE)
+    np.testing.assert_array_equal(sums[:2], np.cumsum(data[:4000, 0], dtype=F32)[-1])
+
+
 @pytest.mark.parametrize("shape", [(50, 2), (2049,), (600, 16)])
 def test_nested_vmap_with_one_example_out_of_order(shape):
     data = normal(2, *shape)
@@ -210,3 +233,45 @@ def test_the_bits_repeat(device, prepared):
     # Float64 totals, since rounding to float32 would hide the order of the last additions.
     runs = [jsegment.segment_sum(np.exp(data, dtype=F64), ids, 5, **NATIVE) for _ in range(4)]
     assert len({np.asarray(run).tobytes() for run in runs}) == 1
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("deterministic")
+@pytest.mark.parametrize(("kind", "dtype"), [("sum", np.int64), ("prod", np.uint8)])
+def test_the_bits_of_unsorted_ids_repeat_when_xla_is_asked_for_that(kind, dtype):
+    data = np.exp(normal(2, 3000, 2) / 100, dtype=F64)
+    ids = np.stack([random_ids(3000, 7, seed=i, padding=0.1) for i in range(2)]).astype(dtype)
+    function = jax.jit(jax.vmap(lambda x, ids: unsorted(kind)(x, ids, 5, **NATIVE)))
+    runs = [np.asarray(function(data, ids)) for _ in range(3)]
+    assert len({run.tobytes() for run in runs}) == 1
+    assert_close(runs[0], [oracle.reduce(kind, *each, 5) for each in zip(data, ids, strict=True)])
+
+
+@pytest.mark.usefixtures("deterministic")
+def test_the_bits_of_a_tables_gradient_repeat_when_xla_is_asked_for_that(device):
+    table, cotangent = (np.exp(normal(rows, 4), dtype=F64) for rows in (5, 9))
+    indices, ids = random_ids(3000, 5, seed=1, padding=0.1), random_ids(3000, 9, padding=0.1)
+    weights = np.exp(normal(3000), dtype=F64)
+
+    @jax.jit
+    @jax.shard_map(
+        mesh=jax.sharding.Mesh([device], ("x",)), in_specs=jax.P("x"), out_specs=jax.P("x")
+    )
+    def both(table, indices, ids, weights, cotangent):
+        value, backward = jax.vjp(
+            lambda x: jsegment.gather_reduce(x, indices, ids, 9, weights=weights, **NATIVE), table
+        )
+        return value, *backward(cotangent)
+
+    runs = [both(table, indices, ids, weights, cotangent) for _ in range(3)]
+    assert len({np.concatenate(run).tobytes() for run in runs}) == 1
+    expected = oracle.gather_reduce("sum", table, indices, ids, 9, weights, cotangent)
+    for got, right in zip(runs[0], expected[:2], strict=True):
+        assert_close(got, right)

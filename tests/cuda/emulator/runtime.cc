@@ -1,5 +1,5 @@
 // A CPU custom call that does for the real CUDA handlers what XLA does on a GPU: it runs both
-// stages, and gives them a stream and an allocator.
+// stages, and gives them a stream.
 //
 // Every buffer is moved to an allocation of its own, so that ASan sees its ends. Results and
 // scratch memory start out as garbage.
@@ -42,16 +42,6 @@ XLA_FFI_Error* get_stream(XLA_FFI_Stream_Get_Args* args) {
   return nullptr;
 }
 
-XLA_FFI_Error* allocate(XLA_FFI_DeviceMemory_Allocate_Args* args) {
-  args->data = garbage(args->size);
-  return nullptr;
-}
-
-XLA_FFI_Error* release(XLA_FFI_DeviceMemory_Free_Args* args) {
-  free(args->data);
-  return nullptr;
-}
-
 }  // namespace
 
 extern "C" void emulator_attach(XLA_FFI_Handler* first, XLA_FFI_Handler* second) {
@@ -64,15 +54,13 @@ extern "C" XLA_FFI_Error* emulator_handler(XLA_FFI_CallFrame* given) {
   }
   XLA_FFI_Api api = *given->api;
   api.XLA_FFI_Stream_Get = get_stream;
-  api.XLA_FFI_DeviceMemory_Allocate = allocate;
-  api.XLA_FFI_DeviceMemory_Free = release;
 
   const int64_t operands = given->args.size;
-  const auto* result = static_cast<XLA_FFI_Buffer*>(given->rets.rets[0]);
-  std::vector<XLA_FFI_Buffer> buffers(operands + 1);
+  std::vector<XLA_FFI_Buffer> buffers(operands + given->rets.size);
   std::vector<void*> addresses;
-  for (int64_t i = 0; i <= operands; ++i) {
-    const auto* source = i < operands ? static_cast<XLA_FFI_Buffer*>(given->args.args[i]) : result;
+  for (int64_t i = 0; i < int64_t(buffers.size()); ++i) {
+    const auto* source = static_cast<XLA_FFI_Buffer*>(
+        i < operands ? given->args.args[i] : given->rets.rets[i - operands]);
     buffers[i] = *source;
     buffers[i].data = garbage(bytes_in(*source));
     if (i < operands) memcpy(buffers[i].data, source->data, bytes_in(*source));
@@ -81,13 +69,14 @@ extern "C" XLA_FFI_Error* emulator_handler(XLA_FFI_CallFrame* given) {
   XLA_FFI_CallFrame frame = *given;
   frame.api = &api;
   frame.args.args = addresses.data();
-  frame.rets.rets = &addresses.back();
+  frame.rets.rets = addresses.data() + operands;
 
   frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
   XLA_FFI_Error* error = initialize(&frame);
   frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
   if (!error) error = execute(&frame);
-  memcpy(result->data, buffers.back().data, bytes_in(*result));
+  const auto* result = static_cast<XLA_FFI_Buffer*>(given->rets.rets[0]);
+  memcpy(result->data, buffers[operands].data, bytes_in(*result));
   for (const XLA_FFI_Buffer& buffer : buffers) free(buffer.data);
   return error;
 }
