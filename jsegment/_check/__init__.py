@@ -1,0 +1,1 @@
+"""`python -m jsegment --check-gpu`: `supervisor` runs `worker`, which goes through `cases`."""
