@@ -17,15 +17,17 @@ def test_the_example_learns():
     assert accuracy > 0.9
 
 
+def loss_on_four_cpu_devices(module, *arguments):
+    printed = run_python("-m", module, *arguments, JAX_PLATFORMS="cpu")
+    return float(re.search(r"4 devices: loss ([\d.]+)", printed)[1])
+
+
 def test_two_processes_agree_with_one():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     with ThreadPoolExecutor(2) as pool:
-        printed = list(
-            pool.map(lambda n: run_python("-m", "tests.two_processes", address, n), (0, 1))
+        losses = list(
+            pool.map(lambda n: loss_on_four_cpu_devices("tests.two_processes", address, n), (0, 1))
         )
-    expected, _ = sharded_edges.main(steps=5)
-    for text in printed:
-        assert float(re.search(r"4 devices: loss ([\d.]+)", text)[1]) == pytest.approx(
-            expected, 1e-5
-        )
+    expected = loss_on_four_cpu_devices("examples.sharded_edges", "--steps", 5)
+    assert losses == pytest.approx([expected] * 2, 1e-5)

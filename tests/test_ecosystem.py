@@ -1,22 +1,23 @@
-"""The ops inside Flax NNX, Equinox and jraph models."""
+"""The ops inside Flax NNX, Equinox and jraph models.
+
+Each test imports its own library, so that the others can run on a machine that lacks it.
+"""
 
 import functools
-import importlib.util
+import importlib.metadata
 
 import jax
-import jraph
 import numpy as np
 import pytest
 
 import jsegment
-from examples import equinox_module, jraph_network
 from tests.support import assert_close
 
 pytestmark = pytest.mark.lenient
 
 
 def test_a_flax_module_learns_from_its_neighbours():
-    assert importlib.util.find_spec("flax"), "Flax is a test dependency."
+    importlib.metadata.distribution("flax")  # Its absence is an error, and no reason to skip.
     # Flax imports private parts of JAX, so its newest release can lag behind JAX's.
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     from examples import flax_nnx
@@ -27,14 +28,22 @@ def test_a_flax_module_learns_from_its_neighbours():
 
 
 def test_an_equinox_module_that_holds_segments_recovers_the_gains():
+    from examples import equinox_module
+
     assert equinox_module.main(stations=10, steps=200) < 1e-2
 
 
 def test_a_jraph_network_learns_on_a_padded_batch():
+    from examples import jraph_network
+
     assert jraph_network.main(count=64, steps=200) > 0.9
 
 
 def test_a_jraph_network_has_the_values_and_gradients_of_jraphs_own_aggregations():
+    import jraph
+
+    from examples import jraph_network
+
     rng = np.random.default_rng(0)
     parameters, (graphs, targets) = jraph_network.initial(rng), jraph_network.synthetic(rng, 12)
     assert graphs.n_node[-1] == 0 < graphs.n_edge[-2]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jsegment
-from examples import cora, embedding_bag, graph_attention, molecular_forces, mutag, packed_sequences
+from examples import cora, embedding_bag, graph_attention, molecular_forces, packed_sequences
 from tests.support import normal
 
 pytestmark = [pytest.mark.lenient, pytest.mark.optimized]
@@ -15,6 +15,8 @@ pytestmark = [pytest.mark.lenient, pytest.mark.optimized]
 
 @pytest.mark.once
 def test_mutag_reaches_the_accuracy_of_the_demo():
+    from examples import mutag  # Only this example needs tqdm.
+
     assert mutag.main() >= 0.8
 
 
@@ -31,7 +33,8 @@ def test_embedding_bag_learns_topics_and_discounts_filler():
 
 
 def test_packed_sequences_pool_as_they_do_alone():
-    errors = packed_sequences.main(count=40)
+    with jax.default_matmul_precision("highest"):
+        errors = packed_sequences.main(count=40)
     assert errors.keys() == {"mean", "max", "attention", "last"}
     assert all(error < 1e-5 for error in errors.values())
 
@@ -76,7 +79,8 @@ def test_cora_computes_the_papers_formula():
     adjacency /= np.sqrt(np.outer(adjacency.sum(1), adjacency.sum(1)))
     features = data["features"] / np.maximum(data["features"].sum(1, keepdims=True), 1)
     expected = adjacency @ np.maximum(adjacency @ features @ weights[0], 0) @ weights[1]
-    got = jax.jit(cora.logits)(weights, cora.prepare(data))
+    with jax.default_matmul_precision("highest"):
+        got = jax.jit(cora.logits)(weights, cora.prepare(data))
     np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
@@ -85,10 +89,12 @@ def test_cora_learns_and_uses_the_test_labels_only_to_score(tmp_path):
     np.savez(tmp_path / "right.npz", **data)
     assert cora.main(tmp_path / "right.npz", seeds=1) > 0.9
 
-    graph, wrong = cora.prepare(data), data["labels"].copy()
+    wrong = data["labels"].copy()
     wrong[data["test_idx"]] = 0
-    first, second = (
-        cora.train(each, data["train_idx"], data["val_idx"], seed=0)
-        for each in (graph, cora.prepare(data | {"labels": wrong}))
-    )
+    # On a GPU, XLA's sums differ from run to run.
+    with jax.default_device(jax.devices("cpu")[0]):
+        first, second = (
+            cora.train(cora.prepare(each), data["train_idx"], data["val_idx"], seed=0)
+            for each in (data, data | {"labels": wrong})
+        )
     jax.tree.map(np.testing.assert_array_equal, first, second)

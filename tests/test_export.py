@@ -157,8 +157,10 @@ def test_a_module_holds_the_segments_that_its_function_closes_over():
 def test_exporting_a_function_and_running_it_do_not_share_a_lowering():
     function, arguments = jax.jit(total), inputs(ROWS)
     for _ in range(2):
-        assert "jsegment_cpu" in lowered(function, *arguments)
-        assert not custom_calls(export.export(function)(*arguments).mlir_module())
+        with jax.default_device(jax.devices("cpu")[0]):
+            assert "jsegment_cpu" in lowered(function, *arguments)
+            module = export.export(function, platforms=["cpu"])(*arguments)
+        assert not custom_calls(module.mlir_module())
 
 
 @KERNELS
@@ -188,11 +190,13 @@ print(json.dumps([counts, program(*arguments).tolist()]))
 
 @KERNELS
 def test_a_second_process_finds_the_kernels_program_in_the_persistent_cache(tmp_path):
-    cache = {
+    settings = {
+        "JAX_PLATFORMS": "cpu",
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    first, second = (json.loads(run_python("-W", "error", "-c", CACHED, **cache)) for _ in range(2))
+    printed = [run_python("-W", "error", "-c", CACHED, **settings) for _ in range(2)]
+    first, second = map(json.loads, printed)
     assert (first[0], second[0]) == ([0, 1], [1, 0])
     assert first[1] == second[1]
     assert np.any(first[1])

@@ -1,12 +1,12 @@
 """The migration page's rows for `jax.ops` and jraph, read from the page and run."""
 
 import builtins
+import importlib
 import re
 from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
-import jraph
 import numpy as np
 import pytest
 from numpy import inf, nan
@@ -16,6 +16,26 @@ from tests.support import ROOT, assert_close, normal, random_ids
 
 pytestmark = pytest.mark.lenient
 PAGE = (ROOT / "docs/migration.md").read_text(encoding="utf-8")
+
+
+class Jraph:
+    """Imports jraph only for a call, so that the rows for `jax.ops` can run without it."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *given, **options: getattr(importlib.import_module("jraph"), name)(
+            *given, **options
+        )
+
+
+jraph = Jraph()
+
+
+@pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 def rows(*header):
@@ -151,6 +171,8 @@ INPUTS = {
 }
 
 
+# The page gives the CPU's figures. Elsewhere jax.ops adds in another order, and trusts its hint.
+@pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize(
     ("name", "theirs", "ours"),
     rows("Input", "jax.ops", "jsegment") + rows("Input", "jraph", "jsegment"),
