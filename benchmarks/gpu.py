@@ -1,9 +1,11 @@
-"""Runs the CUDA kernels' benchmarks and prints their tables."""
+"""Times the default and the CUDA kernels on a GPU, beside jax.ops and PyTorch."""
 
 import argparse
 import dataclasses
+import importlib.util
 import os
 import re
+import sys
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -13,12 +15,17 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import gpu_cases, gpu_pytorch, report, timing
-from benchmarks.gpu_cases import REPEATABLE
+from benchmarks.gpu_cases import HINTED, KERNELS, REPEATABLE
+from benchmarks.timing import BASELINE, OURS
 from jsegment._backends import cuda, native
 
 SUITES = {"Main workloads": gpu_cases.main_cases, "No cliffs": gpu_cases.cliffs}
-_NAMES, _RULE = report.HEADER.splitlines()
-HEADER = f"{_NAMES} jax.ops with `--xla_gpu_deterministic_ops` |\n{_RULE}--:|"
+HEADER = (
+    "| Workload (rows → segments × width) | Default | Kernels | jax.ops | jax.ops, sorted hint "
+    "| jax.ops, deterministic | Best PyTorch | Floor | Default's speed-up | Kernels' speed-up |\n"
+    "|---|--:|--:|--:|--:|--:|---|--:|--:|--:|"
+)
+_JAX_COLUMNS = (OURS, KERNELS, BASELINE, HINTED, REPEATABLE)
 
 
 class Queued:
@@ -47,15 +54,33 @@ def bandwidth(shrink: int) -> float:
     return 2 * array.nbytes / min(copy.seconds() for _ in range(9))
 
 
-def measure(case: timing.Case, bytes_per_second: float) -> tuple[timing.Result, str]:
-    """The result, and its row of the table."""
+def measure(case: timing.Case, bytes_per_second: float, rounds: int) -> timing.Result:
     job = case.build()
     job.runs = queues = {name: Queued(run) for name, run in job.runs.items()}
-    result = timing.measure(dataclasses.replace(case, build=lambda: job), bytes_per_second, 7)
+    result = timing.measure(dataclasses.replace(case, build=lambda: job), bytes_per_second, rounds)
     seconds = {name: total / queues[name].calls for name, total in result.seconds.items()}
-    repeatable = report.milliseconds(seconds.pop(REPEATABLE, None))
-    result = timing.Result(case, seconds, result.floor)
-    return result, f"{report.row(result)} {repeatable} |"
+    return timing.Result(case, seconds, result.floor)
+
+
+def contest(result: timing.Result, ours: str) -> timing.Result:
+    """One of our two columns, beside the faster form of jax.ops and PyTorch's forms."""
+    seconds = result.seconds
+    peers = {name: taken for name, taken in seconds.items() if name not in _JAX_COLUMNS}
+    plain = min(seconds[name] for name in (BASELINE, HINTED) if name in seconds)
+    return dataclasses.replace(result, seconds={OURS: seconds[ours], BASELINE: plain, **peers})
+
+
+def row(result: timing.Result) -> str:
+    default, kernels = contest(result, OURS), contest(result, KERNELS)
+    peer = default.best_peer
+    cells = [
+        result.case.name,
+        *(report.milliseconds(result.seconds.get(name)) for name in _JAX_COLUMNS),
+        f"{report.milliseconds(result.seconds[peer])} `{peer}`" if peer else "",
+        report.milliseconds(result.floor),
+        *(f"**{each.speedup:.2f}×**" for each in (default, kernels)),
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def describe(bytes_per_second: float) -> str:
@@ -70,6 +95,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for 'suite: workload'")
     parser.add_argument("--write", type=Path, metavar="DIR", help="also write the tables and chart")
     parser.add_argument("--dry-run", action="store_true", help="tiny sizes, on any device")
+    parser.add_argument("--need-gpu", action="store_true", help="fail if the kernels cannot run")
     arguments = parser.parse_args()
 
     # PyTorch needs its share of the GPU's memory.
@@ -79,13 +105,17 @@ def main() -> None:
     except native.UnavailableError as error:
         if not arguments.dry_run:
             print(f"No GPU benchmarks: {error}.")
-            return
-    cuda.PASSED_ON_A_GPU = True  # The workloads leave `implementation` at its default.
+            sys.exit(1 if arguments.need_gpu else 0)
 
-    shrink = 4000 if arguments.dry_run else 1
+    shrink, rounds = (4000, 1) if arguments.dry_run else (1, 7)
     speed = bandwidth(shrink)
     setting = describe(speed)
-    summary = f"Times are in ms, on {setting}. The targets are for an H200."
+    summary = (
+        f"Times are in ms, on {setting}. The default has `JSEGMENT_CUDA={cuda.enabled():d}`. "
+        "Speed-ups are over the faster of jax.ops with and without its sorted hint."
+    )
+    if arguments.dry_run:
+        summary += " This is a dry run, and its times mean nothing."
     if (0, 10, 2) <= tuple(map(int, re.findall(r"\d+", version("jaxlib"))[:3])) <= (0, 11, 0):
         summary += " This jaxlib's scatter is reported to be slow, which inflates the speed-ups."
     parts, charted = ["# GPU results", f"Written by `python -m benchmarks.gpu`. {summary}"], []
@@ -94,15 +124,19 @@ def main() -> None:
         rows = [HEADER]
         for case in cases(shrink):
             if re.search(arguments.only, f"{suite}: {case.name}"):
-                result, row = measure(case, speed)
-                print(row, flush=True)
-                rows.append(row)
-                charted += [result] * (cases is gpu_cases.main_cases)
-        parts += [f"## {suite}", "\n".join(rows)]
+                result = measure(case, speed, rounds)
+                rows.append(row(result))
+                print(rows[-1], flush=True)
+                charted += [contest(result, KERNELS)] * (cases is gpu_cases.main_cases)
+        if len(rows) > 1:
+            parts += [f"## {suite}", "\n".join(rows)]
     if arguments.write:
-        parts.insert(2, "![Speed-up over jax.ops](results-gpu.svg)")
+        arguments.write.mkdir(parents=True, exist_ok=True)
+        if charted and importlib.util.find_spec("matplotlib"):
+            title = f'implementation="native", on {setting}'
+            report.write_chart(arguments.write / "results-gpu.svg", title, charted)
+            parts.insert(2, "![The kernels' speed-up over jax.ops](results-gpu.svg)")
         (arguments.write / "results-gpu.md").write_text("\n\n".join(parts) + "\n")
-        report.write_chart(arguments.write / "results-gpu.svg", setting, charted)
 
 
 if __name__ == "__main__":

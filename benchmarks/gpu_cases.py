@@ -1,13 +1,14 @@
 """The GPU workloads. `shrink` divides their sizes, for a dry run."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
 
 import jsegment
 from benchmarks import gpu_pytorch, inputs, reductions
@@ -15,86 +16,130 @@ from benchmarks.family import Obvious
 from benchmarks.inputs import K, M
 from benchmarks.timing import BASELINE, OURS, Case, Job, Run, jitted
 
-REPEATABLE = "repeatable jax.ops"
+# OURS is the default as it ships, and BASELINE has no sorted hint.
+KERNELS, HINTED, REPEATABLE = "kernels", "hinted jax.ops", "repeatable jax.ops"
+
+Function = Callable[..., Array]
 
 
-def _runs(functions: dict[str, Any], *arguments: np.ndarray) -> dict[str, Run]:
-    """Ours, jax.ops, and jax.ops as --xla_gpu_deterministic_ops compiles it."""
+class Forms(NamedTuple):
+    """One job, as each library writes it."""
+
+    ours: Callable[[str | None], Function]  # Takes the implementation.
+    plain: Callable[[bool], Function]  # Takes the sorted hint.
+
+
+def _runs(forms: Forms, *arguments: np.ndarray, ordered: bool, peers: bool) -> dict[str, Run]:
     placed = jax.device_put(arguments)
+    functions = {
+        OURS: forms.ours(None),
+        KERNELS: forms.ours("native"),
+        BASELINE: forms.plain(False),
+    }
+    if ordered:
+        functions[HINTED] = forms.plain(True)
     runs = {name: jitted(function, *placed) for name, function in functions.items()}
-    repeatable = jax.jit(functions[BASELINE], compiler_options={"xla_gpu_deterministic_ops": True})
-    return runs | {REPEATABLE: lambda: repeatable(*placed)}
+    if peers:
+        options = {"xla_gpu_deterministic_ops": True}
+        repeatable = jax.jit(forms.plain(ordered), compiler_options=options)
+        runs[REPEATABLE] = lambda: repeatable(*placed)
+    return runs
 
 
-def _reduction(op: str, rows: int, segments: int, width: int, **options: Any) -> Case:
-    """`reductions.case`, with the GPU's peers."""
-    ordered, half = options.get("ordered", True), options.get("dtype") == jnp.bfloat16
+def _reduction(
+    op: str,
+    rows: int,
+    segments: int,
+    width: int,
+    *,
+    ordered: bool = True,
+    sizes: str = "uniform",
+    dtype: DTypeLike = np.float32,
+    form: str = "",
+    batch: int = 1,
+    peers: bool = True,
+) -> Case:
+    transform, data_batched, ids_batched = reductions.FORMS[form]
+    both = functools.partial(reductions.both, op, segments)
+    forms = Forms(
+        lambda implementation: transform(both(ordered, implementation=implementation)[OURS]),
+        lambda hint: transform(both(hint)[BASELINE]),
+    )
 
     def build() -> Job:
-        data = inputs.values(rows, *(width,) * (width > 1), dtype=options.get("dtype", np.float32))
-        ids = inputs.ids(rows, segments, ordered=ordered, sizes=options.get("sizes", "uniform"))
-        functions = reductions.both(op, segments, ordered)
-        if options.get("form") == "value and gradient":
-            functions = {name: reductions.with_gradient(f) for name, f in functions.items()}
-            runs = _runs(functions, inputs.without_ties(data), ids)
-            return Job(runs, 2 * data.nbytes + ids.nbytes)
-        peers = gpu_pytorch.reductions(op, data, ids, segments, ordered)
-        tolerance = 0.1 if half else 1e-3
-        return Job(_runs(functions, data, ids) | peers, data.nbytes + ids.nbytes, tolerance)
+        data = inputs.values(*(batch,) * data_batched, rows, *(width,) * (width > 1), dtype=dtype)
+        draw = functools.partial(inputs.ids, rows, segments, ordered=ordered, sizes=sizes)
+        ids = np.stack([draw(seed=seed) for seed in range(batch)]) if ids_batched else draw()
+        reads = 1
+        if form == "value and gradient":
+            data, reads = inputs.without_ties(data), 2
+        runs = _runs(forms, data, ids, ordered=ordered, peers=peers)
+        if peers and not form:
+            runs |= gpu_pytorch.reductions(op, data, ids, segments, ordered)
+        return Job(runs, reads * data.nbytes + ids.nbytes, 0.1 if dtype == jnp.bfloat16 else 1e-3)
 
-    return dataclasses.replace(reductions.case(op, rows, segments, width, **options), build=build)
+    on_cpu = reductions.case(
+        op, rows, segments, width, ordered=ordered, sizes=sizes, dtype=dtype, form=form, batch=batch
+    )
+    return Case(on_cpu.name, build)
 
 
-def _gather(edges: int, nodes: int, width: int, target: float) -> Case:
-    scatter = reductions.both("sum", nodes, True)[BASELINE]
-    functions = {
-        OURS: functools.partial(jsegment.gather_reduce, num_segments=nodes),
-        BASELINE: lambda table, indices, ids: scatter(table[indices], ids),
-    }
+def _gather(edges: int, nodes: int, width: int) -> Case:
+    forms = Forms(
+        lambda implementation: functools.partial(
+            jsegment.gather_reduce, num_segments=nodes, implementation=implementation
+        ),
+        lambda hint: lambda table, indices, ids: Obvious(ids, nodes, hint).sum(table[indices]),
+    )
 
     def build() -> Job:
         indices = inputs.ids(edges, nodes, ordered=False, seed=3)
         arguments = inputs.values(nodes, width), indices, inputs.ids(edges, nodes, ordered=True)
-        return Job(_runs(functions, *arguments) | gpu_pytorch.bags(*arguments, nodes))
+        runs = _runs(forms, *arguments, ordered=True, peers=True)
+        return Job(runs | gpu_pytorch.bags(*arguments, nodes))
 
-    return Case(f"sorted gather and sum, {inputs.size(edges, nodes, width)}", build, target)
+    return Case(f"sorted gather and sum, {inputs.size(edges, nodes, width)}", build)
 
 
-def _softmax(rows: int, segments: int, target: float) -> Case:
-    functions = {
-        OURS: functools.partial(jsegment.segment_softmax, num_segments=segments),
-        BASELINE: lambda x, ids: Obvious(ids, segments, True).softmax(x),
-    }
+def _softmax(rows: int, segments: int) -> Case:
+    forms = Forms(
+        lambda implementation: functools.partial(
+            jsegment.segment_softmax, num_segments=segments, implementation=implementation
+        ),
+        lambda hint: lambda x, ids: Obvious(ids, segments, hint).softmax(x),
+    )
 
     def build() -> Job:
         data, ids = inputs.values(rows), inputs.ids(rows, segments, ordered=True)
-        return Job(_runs(functions, data, ids), data.nbytes + ids.nbytes)
+        return Job(_runs(forms, data, ids, ordered=True, peers=True), data.nbytes + ids.nbytes)
 
-    return Case(f"sorted softmax, {inputs.size(rows, segments, 1)}", build, target)
+    return Case(f"sorted softmax, {inputs.size(rows, segments, 1)}", build)
 
 
 def main_cases(shrink: int) -> Iterator[Case]:
-    """The targets are for an H200."""
     million = M // shrink
     rows, segments = 4 * million, million // 4
-    yield _reduction("sum", 64 * million, million, 1, target=8)
-    yield _reduction("max", 64 * million, million, 1, target=8)
-    yield _reduction("sum", 16 * million, million, 8, target=3.8)
-    yield _reduction("sum", rows, segments, 64, target=1.3)
-    yield _reduction("sum", rows, segments, 64, sizes="power-law", target=1.5)
-    yield _reduction("sum", rows, 256, 64, target=10)
+    yield _reduction("sum", 64 * million, million, 1)
+    yield _reduction("max", 64 * million, million, 1)
+    yield _reduction("sum", 16 * million, million, 8)
+    yield _reduction("sum", rows, segments, 64)
+    yield _reduction("sum", rows, segments, 64, sizes="power-law")
+    yield _reduction("sum", rows, 256, 64)
     yield _reduction("sum", rows, segments, 64, ordered=False)
-    yield _reduction("sum", rows, segments, 64, dtype=jnp.bfloat16, target=2)
-    yield _reduction("max", rows, segments, 64, form="value and gradient", target=1.7)
-    yield _gather(rows, segments, 64, target=2)
-    yield _softmax(64 * million, million, target=10)
+    yield _reduction("sum", rows, segments, 64, dtype=jnp.bfloat16)
+    yield _reduction("max", rows, segments, 64, form="value and gradient")
+    yield _gather(rows, segments, 64)
+    yield _softmax(64 * million, million)
 
 
 def cliffs(shrink: int) -> Iterator[Case]:
-    """Each touches more memory than L2 holds, but for the scans."""
+    """Each touches more memory than L2 holds, but for the scans.
+
+    They leave out the peers, since deterministic ops can be hundreds of times slower.
+    """
     elements, batch = 64 * M // shrink, max(64 * K // shrink, 2)
     for op, ordered in (("sum", True), ("sum", False), ("max", True), ("max", False)):
-        shape = functools.partial(reductions.case, op, ordered=ordered)
+        shape = functools.partial(_reduction, op, ordered=ordered, peers=False)
         for width in (1, 3, 7, 16, 100, 512):
             yield shape(elements // width, elements // width // 20, width)
         for width in (1, 32):
