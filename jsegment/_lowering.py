@@ -76,7 +76,7 @@ def _devices(context: Any) -> int:
 @functools.cache
 def _warn_once(reason: str) -> None:
     warnings.warn(
-        f"jsegment is running on XLA, several times slower than on its kernels: {reason}.",
+        f"jsegment is running on XLA, and not on its faster kernels: {reason}.",
         RuntimeWarning,
         stacklevel=1,
     )
