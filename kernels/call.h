@@ -6,10 +6,14 @@
 
 namespace jsegment {
 
+// Raise it, and LAYOUT_VERSION in jsegment/_backends/native.py, with any change to the enums, to
+// Spec or to what the libraries export.
+constexpr int64_t kLayoutVersion = 1;
+
 enum class Type : int32_t { kF32, kF64, kBF16, kF16, kS32, kS64, kS8, kS16, kU8, kU16, kU32, kU64 };
 enum class Slot : int32_t { kTable, kWeights, kSegments };
 enum class Op : int32_t { kSum, kProd, kMax, kMin, kCumsum, kOthers, kRank };
-enum class Scale : int32_t { kNone, kMean, kSqrtN };
+enum class Scale : int32_t { kNone, kMean, kSqrtN, kRms };
 enum class Factor : int32_t { kNone, kTie, kFirst, kPosition, kDeviation, kSquare, kExp };
 
 enum Role : int32_t {
@@ -51,6 +55,7 @@ struct Array {
 
 // The attribute `spec` of the custom call.
 struct Spec {
+  int64_t version;
   int64_t roles;  // Bit r is set if the operand with Role r is passed.
   int64_t slot, op, scale, factor, reverse, exclusive;
   int64_t batch_rank, edges, table_rows, num_segments, width, heads;

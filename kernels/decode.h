@@ -1,8 +1,11 @@
-// Turns the buffers and attributes of an XLA custom call into a Call.
+// Turns the buffers and attributes of an XLA custom call into a Call, or refuses them.
 #pragma once
 
+#include <bitset>
 #include <cstring>
 #include <stdexcept>
+#include <string>
+#include <utility>
 
 #include "call.h"
 #include "xla/ffi/api/ffi.h"
@@ -22,13 +25,62 @@ inline Type decode_type(ffi::DataType type) {
   throw std::invalid_argument("jsegment has no kernel for an operand's dtype");
 }
 
-inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out,
-                   ffi::Span<const int64_t> fields, double tolerance) {
+inline void require(bool holds, const char* fault) {
+  if (!holds)
+    throw std::invalid_argument(std::string("jsegment's kernels got a call with ") + fault);
+}
+
+inline Spec decode_spec(ffi::Span<const int64_t> fields) {
   Spec spec;
-  if (fields.size() * sizeof(int64_t) != sizeof spec) {
+  if (fields.size() * sizeof(int64_t) != sizeof spec || fields[0] != kLayoutVersion) {
     throw std::invalid_argument("jsegment's kernels are from another version: install it again");
   }
   std::memcpy(&spec, fields.begin(), sizeof spec);
+
+  const auto up_to = [](int64_t value, auto last) {
+    return value >= 0 && value <= static_cast<int64_t>(last);
+  };
+  require(up_to(spec.slot, Slot::kSegments) && up_to(spec.op, Op::kRank) &&
+              up_to(spec.scale, Scale::kRms) && up_to(spec.factor, Factor::kExp) &&
+              up_to(spec.reverse, 1) && up_to(spec.exclusive, 1),
+          "an option out of range");
+  require(spec.batch_rank >= 0 && spec.edges > 0 && spec.width > 0 && spec.table_rows >= 0 &&
+              spec.num_segments >= 0,
+          "a size out of range");
+  require(spec.heads > 0 && spec.width % spec.heads == 0, "heads that do not divide its width");
+
+  const auto has = [&](Role role) { return spec.roles >> role & 1; };
+  const bool probes = spec.op == static_cast<int64_t>(Op::kRank) ||
+                      (spec.factor && spec.factor != static_cast<int64_t>(Factor::kFirst));
+  require(up_to(spec.roles, (1 << kOut) - 1) && has(kIds) && (!probes || has(kProbe)) &&
+              (!(probes || spec.factor) || has(kCenter)),
+          "an operand that is missing or unknown");
+  return spec;
+}
+
+// The rows of one example of an array, and the elements in each.
+inline std::pair<int64_t, int64_t> expected_shape(const Job& job, int role) {
+  const int64_t heads = job.width / job.head_width;
+  switch (role) {
+    case kTable:
+    case kProbe: return {job[kIndices] ? job.table_rows : job.edges, job.width};
+    case kWeights:
+    case kProbeWeights: return {job.edges, heads};
+    case kSegments:
+    case kCenter:
+    case kOffset: return {job.num_segments, job.width};
+    case kFill: return {1, 1};
+    case kOut:
+      return {job.reduces() ? job.groups() : job.edges,
+              job.slot == Slot::kWeights ? heads : job.width};
+    default: return {job.edges, 1};
+  }
+}
+
+inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out,
+                   ffi::Span<const int64_t> fields, double tolerance) {
+  const Spec spec = decode_spec(fields);
+  require(operands.size() == std::bitset<kOut>(spec.roles).count(), "the wrong number of operands");
 
   Call call{};
   Job& job = call.first;
@@ -46,20 +98,35 @@ inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out
   job.head_width = spec.width / spec.heads;
   call.batch_rank = spec.batch_rank;
 
+  const size_t rank = spec.batch_rank;
+  require(out.dimensions().size() > rank, "an array of the wrong rank");
   const auto add = [&](int role, const ffi::AnyBuffer& buffer) {
     const auto shape = buffer.dimensions();
-    const size_t rank = spec.batch_rank;
+    require(role == kFill ? shape.size() == rank : shape.size() > rank,
+            "an array of the wrong rank");
     Array& array = job.arrays[role];
     array = {static_cast<char*>(buffer.untyped_data()), 1, decode_type(buffer.element_type()),
              true};
+    require(role <= kIndicesOrder ? array.type >= Type::kS32 : array.type <= Type::kS32,
+            "an array of the wrong dtype");
     for (size_t axis = rank + 1; axis < shape.size(); ++axis) array.stride *= shape[axis];
+    const int64_t rows = role == kFill ? 1 : shape[rank];
+    // Roles come in order, so the indices are known before any shape that depends on them.
+    bool fits = rows > 0 && std::pair(rows, array.stride) == expected_shape(job, role);
+    for (size_t axis = 0; axis < rank; ++axis) {
+      fits = fits && shape[axis] > 0 && (shape[axis] == 1 || shape[axis] == out.dimensions()[axis]);
+    }
+    require(fits, "an array of the wrong size");
     call.dimensions[role] = shape.begin();
-    call.example_bytes[role] = array.row_bytes() * (rank < shape.size() ? shape[rank] : 1);
+    call.example_bytes[role] = array.row_bytes() * rows;
   };
   for (int role = 0, next = 0; role < kOut; ++role) {
     if (spec.roles >> role & 1) add(role, operands.get<ffi::AnyBuffer>(next++).value());
   }
   add(kOut, out);
+  // Only a count or a function of a deviation is a term by itself.
+  const bool stands_alone = job[kOut].type == Type::kS32 || job.factor >= Factor::kDeviation;
+  require(job[kTable] || job[kSegments] || (stands_alone && !job[kWeights]), "no rows to read");
 
   call.examples = 1;
   for (int64_t axis = 0; axis < spec.batch_rank; ++axis) call.examples *= out.dimensions()[axis];

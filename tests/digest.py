@@ -1,4 +1,4 @@
-"""Prints a digest of many results, on a thread pool of the size given."""
+"""Prints a digest of many results on a pool of the size given, and the size the kernels saw."""
 
 import hashlib
 import os
@@ -12,6 +12,7 @@ def main(threads):
 
     import numpy as np
 
+    from jsegment._backends import cpu, native
     from tests.support import normal, random_ids, unsorted
 
     digest = hashlib.sha256()
@@ -29,7 +30,11 @@ def main(threads):
             ids = random_ids(shape[axis], segments, ordered=ordered, padding=0.01)
             for kind in ("sum", "mean", "prod", "max"):
                 digest.update(np.asarray(unsorted(kind)(data, ids, segments, axis=axis)).tobytes())
-    print(digest.hexdigest())
+            large = data.copy()
+            large.flat[-3000:] = 3e38  # One thread's overflow must reach every row.
+            means = unsorted("mean")(large, ids, segments, axis=axis)
+            digest.update(np.asarray(means).tobytes())
+    print(digest.hexdigest(), native.load_library(f"cpu_{cpu.load()}").jsegment_most_threads())
 
 
 if __name__ == "__main__":

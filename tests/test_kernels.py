@@ -1,6 +1,9 @@
 """That the kernels are what runs, in what memory, and with the same bits everywhere."""
 
+import ctypes
 import os
+import shutil
+import subprocess
 
 import jax
 import numpy as np
@@ -13,6 +16,7 @@ from tests.support import (
     FLOATS,
     KERNELS,
     KINDS,
+    ROOT,
     assert_close,
     lowered,
     normal,
@@ -24,6 +28,7 @@ from tests.support import (
 )
 
 pytestmark = KERNELS
+CXX = os.environ.get("CXX", "c++")
 ROWS, SEGMENTS = 2**20, 2**10
 IDS = jax.ShapeDtypeStruct((ROWS,), np.int32)
 
@@ -92,8 +97,81 @@ def test_without_kernels_xla_serves_accurately(monkeypatch):
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to choose the cores")
 def test_bits_do_not_depend_on_the_threads():
-    digests = {run_python("-m", "tests.digest", threads) for threads in (1, 2, 7)}
-    assert len(digests) == 1
+    runs = [run_python("-m", "tests.digest", threads).split() for threads in (1, 2, 7)]
+    assert [int(seen) for _, seen in runs] == [1, 2, 7]
+    assert len({digest for digest, _ in runs}) == 1
+
+
+@pytest.mark.once
+@pytest.mark.skipif(not shutil.which(CXX), reason="needs a C++ compiler")
+def test_the_parallel_loop_on_real_threads(tmp_path):
+    source, program = ROOT / "tests/kernels/pool.cc", tmp_path / "pool"
+    options = ["-std=c++17", "-pthread", f"-I{ROOT / 'kernels'}"]
+    subprocess.run([CXX, *options, source, "-o", program], check=True)
+    subprocess.run([program], check=True, timeout=60)
+
+
+def test_a_library_of_another_version_is_refused(monkeypatch):
+    monkeypatch.setattr(native, "LAYOUT_VERSION", native.LAYOUT_VERSION + 1)
+    with pytest.raises(native.UnavailableError, match="another version; install jsegment again"):
+        native.load_library("cpu_baseline")
+
+
+def test_a_library_without_a_version_is_refused(monkeypatch):
+    python = ctypes.CDLL(None)
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: python)
+    with pytest.raises(native.UnavailableError, match="another version; install jsegment again"):
+        native.load_library("cpu_baseline")
+
+
+def sum_directly(*, ids=(6,), table=(6, 4), out=(3, 4), ids_dtype=np.int32, **changes):
+    """Calls the handler, with some of its shapes or of the fields of its `Spec` changed."""
+    fields = {"version": native.LAYOUT_VERSION, "roles": 0b10001, "slot": 2, "op": 0, "scale": 0}
+    fields |= {"factor": 0, "reverse": 0, "exclusive": 0, "batch_rank": 0, "edges": 6}
+    fields |= {"table_rows": 0, "num_segments": 3, "width": 4, "heads": 1}
+    call = jax.ffi.ffi_call(cpu.TARGET, jax.ShapeDtypeStruct(out, np.float32))
+    spec = np.array(list((fields | changes).values()), np.int64)
+    operands = np.zeros(ids, ids_dtype), np.ones(table, np.float32)
+    return np.asarray(call(*operands, spec=spec, tolerance=np.float64(0)))
+
+
+def test_a_direct_call():
+    assert sum_directly().tolist() == [[6] * 4, [0] * 4, [0] * 4]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 0}, "another version"),
+        ({"one_more": 0}, "another version"),
+        ({"slot": 3}, "option out of range"),
+        ({"op": -1}, "option out of range"),
+        ({"scale": 4}, "option out of range"),
+        ({"factor": 2**32}, "option out of range"),
+        ({"width": 0}, "size out of range"),
+        ({"batch_rank": -1}, "size out of range"),
+        ({"heads": 0}, "heads"),
+        ({"heads": 3}, "heads"),
+        ({"roles": 0b110000}, "missing or unknown"),
+        ({"roles": 1 << 12 | 1}, "missing or unknown"),
+        ({"factor": 1}, "missing or unknown"),
+        ({"roles": 0b110001}, "number of operands"),
+        ({"roles": 0b1}, "number of operands"),
+        ({"roles": 0b100001, "heads": 4}, "no rows"),
+        ({"batch_rank": 9}, "wrong rank"),
+        ({"ids": ()}, "wrong rank"),
+        ({"ids_dtype": np.float32}, "wrong dtype"),
+        ({"edges": 7}, "wrong size"),
+        ({"table": (5, 4)}, "wrong size"),
+        ({"width": 8}, "wrong size"),
+        ({"num_segments": 4}, "wrong size"),
+        ({"batch_rank": 1, "ids": (2, 6), "table": (1, 6, 4), "out": (5, 3, 4)}, "wrong size"),
+    ],
+    ids=str,
+)
+def test_a_malformed_call_is_refused(changes, message):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        sum_directly(**changes)
 
 
 @pytest.mark.once

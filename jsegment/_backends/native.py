@@ -13,6 +13,7 @@ from jsegment._backends.spec import Factor, Op, Operands, Spec
 from jsegment._dtypes import INT32, accumulator
 
 FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16, np.float16)))
+LAYOUT_VERSION = 1  # kLayoutVersion in kernels/call.h.
 
 
 class UnavailableError(RuntimeError):
@@ -32,9 +33,15 @@ def load_library(name: str) -> ctypes.CDLL:
             "the kernels were not built; install jsegment again with a C++ compiler on the PATH"
         )
     try:
-        return ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(path))
     except OSError as error:
         raise UnavailableError(f"the kernels did not load: {error}") from error
+    version = getattr(library, "jsegment_layout_version", None)
+    if version is not None:
+        version.restype = ctypes.c_int64
+    if version is None or version() != LAYOUT_VERSION:
+        raise UnavailableError("the kernels are from another version; install jsegment again")
+    return library
 
 
 def unsupported_dtype(spec: Spec, operands: Operands) -> np.dtype | None:
@@ -64,6 +71,6 @@ def attributes(spec: Spec, operands: Operands) -> dict[str, Any]:
     sizes = (spec.batch_rank, spec.edges(operands), spec.table_rows, spec.num_segments)
     columns = (math.prod(spec.features(operands)), spec.heads(operands))
     return {
-        "spec": np.array([roles, *kinds, *sizes, *columns], np.int64),
+        "spec": np.array([LAYOUT_VERSION, roles, *kinds, *sizes, *columns], np.int64),
         "tolerance": np.float64(spec.tolerance),
     }

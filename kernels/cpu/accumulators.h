@@ -138,8 +138,10 @@ struct Accumulators {
     const A* const data = static_cast<const A*>(terms.data);
     const auto add = [&](int64_t group, const A* row) JSEGMENT_LAMBDA {
       A* total = totals + group * width;
-      // On scalars, an extreme's test for NaN would become a branch.
-      if constexpr (std::is_same_v<Width, Int<1>> && !kIsExtreme<Step>) {
+      // On scalars, an extreme's test for NaN would become a branch, and its sign would pass
+      // through an integer register.
+      if constexpr (std::is_same_v<Width, Int<1>> &&
+                    (!kIsExtreme<Combine> || std::is_integral_v<A>)) {
         *total = Step::apply(*total, *row);
       } else {
         for_columns<A>(width, [&](auto lanes, int64_t c) JSEGMENT_LAMBDA {

@@ -43,14 +43,43 @@ struct Extreme {
   struct OfNumbers {
     template <class V>
     static JSEGMENT_INLINE V apply(V total, V term) {
-      return kLargest ? (term > total ? term : total) : (term < total ? term : total);
+      return with_sign(better(total, term), term);
     }
   };
 
   template <class V>
   static JSEGMENT_INLINE V apply(V total, V term) {
-    const V better = OfNumbers::apply(total, term);
-    return term != term ? term : better;
+    const V best = better(total, term);
+    return with_sign(term == term ? best : term, term);
+  }
+
+ private:
+  template <class V>
+  static JSEGMENT_INLINE V better(V total, V term) {
+    return kLargest ? (term > total ? term : total) : (term < total ? term : total);
+  }
+
+  // No comparison tells 0 from -0. But a maximum is negative only if every term is, and a minimum
+  // is if any term is.
+  template <class V>
+  static JSEGMENT_INLINE V with_sign(V best, V term) {
+    if constexpr (std::is_arithmetic_v<V>) {
+      return merge_signs<V, std::conditional_t<sizeof(V) == 8, int64_t, int32_t>>(best, term);
+    } else {
+      return merge_signs<std::decay_t<decltype(term[0])>, decltype(term < best)>(best, term);
+    }
+  }
+
+  template <class A, class Bits, class V>
+  static JSEGMENT_INLINE V merge_signs(V best, V term) {
+    if constexpr (std::is_floating_point_v<A>) {
+      using Word = std::conditional_t<sizeof(A) == 8, int64_t, int32_t>;
+      constexpr Word kSign = std::numeric_limits<Word>::min();
+      const Bits bits = bit_cast<Bits>(best), other = bit_cast<Bits>(term);
+      return bit_cast<V>(kLargest ? bits & (other | ~kSign) : bits | (other & kSign));
+    } else {
+      return best;
+    }
   }
 };
 

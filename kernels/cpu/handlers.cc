@@ -5,10 +5,16 @@
 namespace jsegment {
 namespace {
 
+std::atomic<int64_t> most_threads{0};
+
 class XlaPool final : public Pool {
  public:
   explicit XlaPool(ffi::ThreadPool pool) : pool_(pool) {}
-  int64_t threads() const override { return std::max<int64_t>(1, pool_.num_threads()); }
+  int64_t threads() const override {
+    const int64_t count = std::max<int64_t>(1, pool_.num_threads());
+    if (count > most_threads) most_threads = count;
+    return count;
+  }
 
  private:
   void schedule(std::function<void()> task) override { pool_.Schedule(std::move(task)); }
@@ -39,6 +45,11 @@ XLA_FFI_DEFINE_HANDLER(kHandler, handle,
 
 }  // namespace
 }  // namespace jsegment
+
+JSEGMENT_EXPORT int64_t jsegment_layout_version() { return jsegment::kLayoutVersion; }
+
+// The largest pool that a kernel has been offered. XLA has no other way to tell the tests.
+JSEGMENT_EXPORT int64_t jsegment_most_threads() { return jsegment::most_threads; }
 
 JSEGMENT_EXPORT XLA_FFI_Error* jsegment_handler(XLA_FFI_CallFrame* frame) {
   return jsegment::kHandler(frame);

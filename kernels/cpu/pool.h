@@ -9,6 +9,8 @@
 #include <memory>
 #include <thread>
 
+#include "cpu/range_errors.h"
+
 namespace jsegment {
 
 // This base class has only the calling thread.
@@ -17,7 +19,8 @@ class Pool {
   virtual ~Pool() = default;
   virtual int64_t threads() const { return 1; }
 
-  // Calls body(0) ... body(count - 1), each once, in no fixed order.
+  // Calls body(0) ... body(count - 1), each once, in no fixed order. Their exceptions and range
+  // errors reach the caller, as in a plain loop.
   template <class Body>
   void for_each(int64_t count, const Body& body) {
     const int64_t helpers = count > 1 ? std::min(count, threads()) - 1 : 0;
@@ -28,9 +31,19 @@ class Pool {
     // A helper may start late, or never while the pool is busy. So the caller drains the same
     // counter and waits only for items under way, and the state outlives this call.
     const auto loop = std::make_shared<Loop>(count, std::cref(body));
-    for (int64_t i = 0; i < helpers; ++i) schedule([loop] { loop->drain(); });
+    try {
+      for (int64_t i = 0; i < helpers; ++i) {
+        schedule([loop] {
+          clear_range_errors();
+          loop->drain();
+        });
+      }
+    } catch (...) {
+      // To unwind would free `body` under the helpers that did start, and the loop needs no more.
+    }
     loop->drain();
     while (loop->done.load(std::memory_order_acquire) < count) std::this_thread::yield();
+    raise_range_errors(loop->raised.load(std::memory_order_relaxed));
     if (loop->error) std::rethrow_exception(loop->error);
   }
 
@@ -52,6 +65,7 @@ class Pool {
         } catch (...) {
           if (!failed.exchange(true)) error = std::current_exception();
         }
+        if (const int errors = range_errors()) raised.fetch_or(errors, std::memory_order_relaxed);
         done.fetch_add(1, std::memory_order_release);
       }
     }
@@ -59,6 +73,8 @@ class Pool {
     const int64_t count;
     const std::function<void(int64_t)> body;
     std::atomic<int64_t> next{0}, done{0};
+    // It starts with the caller's, which a helper clears if the pool runs it on the same thread.
+    std::atomic<int> raised{range_errors()};
     std::atomic<bool> failed{false};
     std::exception_ptr error;
   };

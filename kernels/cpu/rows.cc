@@ -14,8 +14,10 @@ JSEGMENT_INLINE void with_any_stored(Type type, const Body& body) {
   if constexpr (std::is_floating_point_v<A>) {
     if (type == Type::kF32) return body(float{});
     if (type == Type::kS32) return body(int32_t{});
+    if (type == Type::kBF16) return body(BFloat16{});
+    if (type == Type::kF16) return body(Float16{});
   }
-  with_stored<A>(type, body);
+  body(A{});
 }
 
 template <class A, class To, class From>
@@ -61,6 +63,16 @@ JSEGMENT_INLINE void gather_scalars(A* to, const T* from, const int32_t* list, i
     unrolled<N>([&](int k) JSEGMENT_LAMBDA { copy<A>(to + i + k, from + list[i + k], 1); });
   }
   for (; i < size; ++i) copy<A>(to + i, from + list[i], 1);
+}
+
+// A row with no terms holds the fill, which stays as it is.
+template <class A>
+void take_roots(A* totals, const int32_t* counts, int size, int64_t width) {
+  for (int begin = 0, end; begin < size; begin = end + 1) {
+    end = std::find(counts + begin, counts + size, 0) - counts;
+#pragma omp simd
+    for (int64_t i = begin * width; i < end * width; ++i) totals[i] = std::sqrt(totals[i]);
+  }
 }
 
 }  // namespace
@@ -163,6 +175,7 @@ void Output<A>::finish(Index rows, int size, A* totals, const int32_t* counts) c
         });
       }
     }
+    if (scale_ == Scale::kRms) take_roots(totals, counts, size, width_);
   }
   if (totals != in_place<A>(out_, rows, width_)) deposit(out_, rows, size, width_, totals);
 }

@@ -2,6 +2,7 @@
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/panel.h"
+#include "cpu/range_errors.h"
 
 namespace jsegment {
 namespace {
@@ -13,12 +14,27 @@ bool has_short_runs(const Job& job) {
          job.edges <= 8 * job.groups() && job.groups() <= job.edges;
 }
 
+// The range errors of float32 totals that need not be errors of the result: a scale brings a large
+// total back into range, and a root does so for a small one too.
+int recoverable_errors(const Job& job) {
+  const bool widens = job.factor == Factor::kNone || job.factor == Factor::kDeviation ||
+                      job.factor == Factor::kSquare;
+  if (job.scale == Scale::kNone || !widens) return 0;
+  return job.scale == Scale::kRms ? kRangeErrors : FE_OVERFLOW;
+}
+
 template <class A>
 void reduce(const Job& job, Pool& pool) {
+  const int watched = std::is_same_v<A, float> ? recoverable_errors(job) : 0;
+  if (watched) clear_range_errors();
   // No flag says that ids are sorted: trying costs almost nothing when they are not. A known sort
   // goes unused, since to read the edges through it is slower than to scatter them.
-  if (job.op != Op::kProd && !has_short_runs(job) && reduce_sorted<A>(job, pool)) return;
-  reduce_scattered<A>(job, pool);
+  if (job.op == Op::kProd || has_short_runs(job) || !reduce_sorted<A>(job, pool)) {
+    // How far the attempt got depends on the threads, so its errors must not count.
+    if (watched) clear_range_errors();
+    reduce_scattered<A>(job, pool);
+  }
+  if (watched && watched & range_errors()) reduce<double>(job, pool);
 }
 
 template <class A>

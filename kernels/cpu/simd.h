@@ -11,8 +11,13 @@
 #include <immintrin.h>
 #endif
 
+#ifdef __OPTIMIZE__
 #define JSEGMENT_INLINE inline __attribute__((always_inline))
 #define JSEGMENT_LAMBDA __attribute__((always_inline))
+#else  // A sanitizer would instrument every inlined copy, which takes many minutes.
+#define JSEGMENT_INLINE inline
+#define JSEGMENT_LAMBDA
+#endif
 
 namespace jsegment {
 

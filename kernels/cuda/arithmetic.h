@@ -49,14 +49,22 @@ JSEGMENT_DEVICE T times(T a, T b) {
 }
 JSEGMENT_DEVICE int32_t times(int32_t a, int32_t b) { return uint32_t(a) * uint32_t(b); }
 
+// No comparison tells 0 from -0.
+JSEGMENT_DEVICE bool has_sign_bit(float x) { return bit_cast<int32_t>(x) < 0; }
+JSEGMENT_DEVICE bool has_sign_bit(double x) { return bit_cast<int64_t>(x) < 0; }
+template <class Integer>
+JSEGMENT_DEVICE bool has_sign_bit(Integer x) {
+  return int64_t(x) < 0;
+}
+
 template <class T>
 JSEGMENT_DEVICE T larger(T a, T b) {
-  return a > b || a != a ? a : b;
+  return (a > b) | (a != a) | ((a == b) & has_sign_bit(b)) ? a : b;
 }
 
 template <class T>
 JSEGMENT_DEVICE T smaller(T a, T b) {
-  return a < b || a != a ? a : b;
+  return (a < b) | (a != a) | ((a == b) & has_sign_bit(a)) ? a : b;
 }
 
 JSEGMENT_DEVICE float exponential(float x) { return expf(x); }

@@ -102,6 +102,8 @@ const char* attempt(const Body& body) {
 }  // namespace
 }  // namespace jsegment::cuda
 
+JSEGMENT_EXPORT int64_t jsegment_layout_version() { return jsegment::kLayoutVersion; }
+
 // Must succeed before a handler is registered.
 JSEGMENT_EXPORT const char* jsegment_open(const char* driver, const char* nvrtc) {
   using namespace jsegment::cuda;

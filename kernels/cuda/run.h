@@ -41,6 +41,9 @@ struct Run {
     T results[kMost];
     const T divisor = config().scale == Scale::kSqrtN ? root(T(count)) : T(count);
     JSEGMENT_EACH(c, columns()) results[c] = config().scaled() ? values[c] / divisor : values[c];
+    if (config().scale == Scale::kRms) {
+      JSEGMENT_EACH(c, columns()) results[c] = root(results[c]);
+    }
     if (seat.active) example.write(example.at(group, seat.column), columns(), results);
   }
 };
