@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 import jsegment
 from jsegment._arguments import check_rows, edges_for, values
 from jsegment._dtypes import floating, is_inexact
-from jsegment.nd4j._inputs import whole_ids
-from jsegment.nd4j._integer_mean import integer_mean
+from jsegment.nd4j._inputs import array, whole_ids
+from jsegment.nd4j._integer_division import integer_mean, integer_sqrt_n
 
 Reduction = Callable[..., Array]
 
@@ -38,6 +38,8 @@ def _prepare(
 def _in_own_dtype(op: Reduction, num_segments: int, data: Array, ids: Array) -> Array:
     if op.__name__.endswith("mean") and not is_inexact(data.dtype):
         return integer_mean(data, ids, num_segments)
+    if op.__name__.endswith("sqrt_n") and not is_inexact(data.dtype):
+        return integer_sqrt_n(data, ids, num_segments)
     return op(data, ids, num_segments, validate=False).astype(data.dtype)
 
 
@@ -73,7 +75,7 @@ def _backward(
     # As in libnd4j, a gradient is floating even where the data is not.
     dtype = data.dtype if is_inexact(data.dtype) else floating(grad_dtype)
     gradient = _gradient(op, size, data.astype(dtype), ids, jnp.asarray(grad_out).astype(dtype))
-    return gradient, jnp.asarray(segment_ids)
+    return gradient, array(segment_ids, "segment_ids")
 
 
 def segment_max(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None) -> Array:

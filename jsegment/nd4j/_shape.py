@@ -133,6 +133,11 @@ def range(
     first, last, step = (_finite(value, name) for name, value in bounds.items())
     values = first + step * np.arange(_count_steps(first, last, step))
     result = common_dtype(bounds) if dtype is None else read_dtype(dtype)
+    # The last step may fall short of the limit only until the two are rounded.
+    if is_inexact(result):
+        with np.errstate(over="ignore"):
+            rounded, end = values.astype(result), np.asarray(last).astype(result)
+        values = values[(rounded != end) | np.isinf(end)]
     return convert(values, "The range", result)
 
 

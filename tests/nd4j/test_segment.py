@@ -1,6 +1,7 @@
 """The segment ops in libnd4j's calling convention."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +65,7 @@ def test_slips_of_the_reference_are_not_reproduced():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
-def test_integer_mean_is_exact_and_truncates(dtype):
+def test_integer_mean_and_sqrt_n_are_exact_and_truncate(dtype):
     info, rng = np.iinfo(dtype), np.random.default_rng(0)
     data = rng.integers(info.min, info.max, 3000, dtype, endpoint=True)
     ids = np.concatenate([[0, 0, 1, 1], rng.integers(2, 40, 2996)])
@@ -74,6 +75,15 @@ def test_integer_mean_is_exact_and_truncates(dtype):
     with jax.enable_x64(info.bits == 64):
         got = nd4j.unsorted_segment_mean(data, ids, 41)
         assert (got.dtype, got.tolist()) == (dtype, [*expected, 0])
+        roots = [math.isqrt(total**2 // count) * (-1 if total < 0 else 1) for total, count in sums]
+        expected = [min(max(root, info.min), info.max) for root in roots]
+        got = nd4j.unsorted_segment_sqrt_n(data, ids, 41)
+        assert (got.dtype, got.tolist()) == (dtype, [*expected, 0])
+
+
+def test_integer_sqrt_n_beyond_the_precision_of_a_float():
+    data, ids = [2**24 + 1, 2**29 + 1, 2**29, 1, 0], [0, 1, 1, 1, 1]
+    assert nd4j.unsorted_segment_sqrt_n(data, ids, 2).tolist() == [2**24 + 1, 2**29 + 1]
 
 
 def test_the_output_has_the_dtype_of_the_data():

@@ -93,6 +93,16 @@ def test_figures_in_float32(call, expected):
             np.float32([1, 1.1, 1.2]),
             "float32",
         ),
+        "range stops short in float32": (
+            lambda: nd4j.range(*np.float32([0, 0.3, 0.1])),
+            np.float32([0, 0.1, 0.2]),
+            "float32",
+        ),
+        "range stops short going down": (
+            lambda: nd4j.range(0, -0.9, -0.3),
+            np.float32([0, -0.3, -0.6]),
+            "float32",
+        ),
         "range under jit": (jax.jit(lambda: nd4j.range(0, 1, 0.1)[-1]), np.float32(0.9), "float32"),
         "onehot's axis": (
             lambda: nd4j.onehot([1, 2, 1], 2, 5, -1, axis=0, dtype=int),
