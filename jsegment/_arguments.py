@@ -11,19 +11,27 @@ import numpy as np
 from jax import Array
 
 from jsegment import _ids
-from jsegment._dtypes import is_inexact
+from jsegment._dtypes import is_inexact, is_number
 from jsegment._edges import Edges
 from jsegment._ids import HostOrDevice
 from jsegment._options import Implementation, OutSharding, Validate, check_modes
 from jsegment._run import Layout, Rule, run
 from jsegment._segments import Segments
 
+_CONVERSIONS = {
+    "m": "Divide it by a unit, such as np.timedelta64(1, 's').",
+    "M": "Subtract a date, and divide by a unit such as np.timedelta64(1, 's').",
+}
+
 
 def values(value: Any, name: str, *, real_for: str | None = None) -> tuple[HostOrDevice, np.dtype]:
     """Numbers with rows, and their dtype in JAX. `real_for` names an op that orders them."""
-    array = _ids.as_array(value)
-    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_):
-        raise TypeError(f"{name} must be an array of numbers, but its dtype is {array.dtype}.")
+    array = _ids.as_array(value, name)
+    if not is_number(array.dtype):
+        raise TypeError(
+            f"{name} must be an array of numbers, but its dtype is {array.dtype}. "
+            + _CONVERSIONS.get(array.dtype.kind, "Convert it with .astype(float).")
+        )
     if array.ndim == 0:
         raise ValueError(f"{name} is a scalar, but needs an axis of rows. Pass an array.")
     if real_for and jnp.issubdtype(array.dtype, jnp.complexfloating):
@@ -31,17 +39,17 @@ def values(value: Any, name: str, *, real_for: str | None = None) -> tuple[HostO
             f"{real_for} needs real {name}, but its dtype is {array.dtype}. "
             "Take its real part or its absolute value."
         )
-    return array, jax.dtypes.canonicalize_dtype(array.dtype)
+    return _ids.narrowable(array, name), jax.dtypes.canonicalize_dtype(array.dtype)
 
 
 def fill_as(fill_value: Any, dtype: np.dtype) -> HostOrDevice | None:
     """`fill_value` as a scalar of the result's dtype."""
     if fill_value is None:
         return None
-    fill = _ids.as_array(fill_value)
+    fill = _ids.as_array(fill_value, "fill_value")
     if fill.ndim:
         raise ValueError(f"fill_value must be a scalar, but has shape {fill.shape}.")
-    if not (jnp.issubdtype(fill.dtype, jnp.number) or fill.dtype == np.bool_):
+    if not is_number(fill.dtype):
         raise TypeError(f"fill_value must be a number, but is {fill_value!r}.")
     loses = jnp.iscomplexobj(fill) and not jnp.issubdtype(dtype, jnp.complexfloating)
     if not is_inexact(dtype) and fill.dtype != dtype and not loses:
@@ -54,7 +62,7 @@ def fill_as(fill_value: Any, dtype: np.dtype) -> HostOrDevice | None:
     if loses:
         raise ValueError(
             f"fill_value is {fill_value}, which a result of dtype {dtype} cannot hold. "
-            "Choose another, or convert the data."
+            "Choose another, or convert the data; 64 bits need x64."
         )
     with np.errstate(over="ignore"):
         return fill.astype(dtype)
@@ -90,7 +98,10 @@ def read_ids(
     if sorted_op and ids.ndim != 1:
         raise ValueError(
             f"{sorted_op} needs a vector of {name}, but they have shape {ids.shape}. "
-            f"Use unsorted_{sorted_op}, or vmap for a result for each example."
+            + (
+                column_advice(ids.shape, name)
+                or f"Use unsorted_{sorted_op}, or vmap for a result for each example."
+            )
         )
     check_shape(ids.shape)
     if bound is None:
@@ -130,11 +141,17 @@ def normal_axis(axis: Any, shape: tuple[int, ...], name: str) -> int:
     return int(axis) % len(shape)
 
 
+def column_advice(shape: tuple[int, ...], name: str) -> str:
+    """What to do with ids that come as a column, as they do from a data frame."""
+    return f"Drop their last axis, with {name}[..., 0]." if shape[1:][-1:] == (1,) else ""
+
+
 def check_rows(data_shape: tuple[int, ...], axis: int, ids_shape: tuple[int, ...]) -> None:
     if ids_shape != data_shape[axis : axis + len(ids_shape)] or not ids_shape:
         raise ValueError(
             f"segment_ids has shape {ids_shape}, but data has shape {data_shape}. Pass one id for "
-            f"each row from axis {axis} on; nothing broadcasts."
+            f"each row from axis {axis} on; nothing broadcasts. "
+            f"{column_advice(ids_shape, 'segment_ids')}".strip()
         )
 
 

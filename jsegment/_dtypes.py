@@ -19,6 +19,12 @@ def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
+def is_number(dtype: np.dtype) -> bool:
+    """Whether JAX can compute in this dtype. NumPy counts durations and long doubles as numbers."""
+    numeric = jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_
+    return numeric and dtype.kind != "m" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
+
+
 def accumulator(dtype: DTypeLike) -> np.dtype:
     """The dtype to compute in: float32 for any narrower float."""
     dtype = np.dtype(dtype)

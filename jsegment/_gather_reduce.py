@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jsegment import _ids
-from jsegment._arguments import edges_for, fill_as, read_ids, values
+from jsegment._arguments import column_advice, edges_for, fill_as, read_ids, values
 from jsegment._dtypes import accumulator, is_inexact
 from jsegment._edges import Edges
 from jsegment._kinds import reduction
@@ -79,7 +79,8 @@ def gather_reduce(
         if shape != picks.shape:
             raise ValueError(
                 f"segment_ids has shape {shape}, but indices has shape {picks.shape}. Pass one id "
-                "for each index; nothing broadcasts."
+                "for each index; nothing broadcasts. "
+                f"{column_advice(shape, 'segment_ids') or column_advice(picks.shape, 'indices')}"
             )
 
     if weights is not None:

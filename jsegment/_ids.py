@@ -17,19 +17,70 @@ from jsegment._explicit import replicated
 HostOrDevice = np.ndarray | Array
 
 
-def as_array(value: Any) -> HostOrDevice:
-    """An array, left on the host unless it holds tracers: JAX would narrow it and trace it."""
-    if isinstance(value, np.ndarray | Array):
+def as_array(value: Any, name: str) -> HostOrDevice:
+    """An array, left on the host unless it holds tracers: JAX would narrow it and trace it.
+
+    A host array comes out plain and in native byte order, since `jit` takes any other for one that
+    it has seen before.
+    """
+    if isinstance(value, Array):
         return value
-    try:
-        return np.asarray(value)
-    except jax.errors.TracerArrayConversionError:
-        return jnp.asarray(value)
+    if type(value) is not np.ndarray:
+        _refuse_containers(value, name)
+        try:
+            value = np.asanyarray(value)
+        except jax.errors.TracerArrayConversionError:
+            return jnp.asarray(jax.tree.map(lambda leaf: _in_list(leaf, name), value))
+        except ValueError as error:
+            raise ValueError(f"{name} is ragged: {error} Pass rows of one length.") from None
+        _refuse_masks([value], name)
+    return np.asarray(value, value.dtype if value.dtype.isnative else value.dtype.newbyteorder())
+
+
+def _in_list(leaf: Any, name: str) -> Any:
+    """What stands beside a tracer in a list. A Python number keeps its weak type."""
+    return narrowable(as_array(leaf, name), name) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _refuse_containers(value: Any, name: str) -> None:
+    if isinstance(value, list | tuple):
+        _refuse_masks(jax.tree.leaves(value), name)  # NumPy would drop them as it stacks.
+    if type(value) in (list, tuple) or value is None or jax.tree_util.all_leaves([value]):
+        return
+    rows = isinstance(value, list | tuple) and len(set(map(np.shape, value))) < 2
+    if not (rows or hasattr(value, "__array__") or hasattr(value, "__jax_array__")):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, which is a pytree and not an array. Pass the "
+            f"array that it holds, or call this on each leaf with jax.tree.map."
+        )
+
+
+def _refuse_masks(arrays: list[Any], name: str) -> None:
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, arrays))):
+        raise TypeError(
+            f"{name} is a masked array, and JAX would ignore its mask. Use .filled(value), with "
+            "-1 as the id of each row that should be left out."
+        )
+
+
+def narrowable(array: HostOrDevice, name: str) -> HostOrDevice:
+    """Refuses concrete integers that JAX's narrowing to 32 bits would change."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype == array.dtype or dtype.kind not in "iu" or not is_concrete(array):
+        return array
+    host, limits = np.asarray(array), np.iinfo(dtype)
+    for extreme in (int(host.min(initial=0)), int(host.max(initial=0))):
+        if not limits.min <= extreme <= limits.max:
+            raise ValueError(
+                f"{name} holds {extreme}, but with x64 off JAX would wrap it to fit {dtype}. Turn "
+                f"x64 on with jax.config.update('jax_enable_x64', True), or convert it to floats."
+            )
+    return host
 
 
 def integers(value: Any, name: str) -> HostOrDevice:
     """An array of integers with fewer than 2³¹ entries."""
-    array = as_array(value)
+    array = as_array(value, name)
     if isinstance(value, list | tuple | range) and array.size == 0:
         return array.astype(np.int32)
     if array.dtype.kind not in "iu":
@@ -55,7 +106,7 @@ def static_size(value: Any, name: str) -> Any:
             f"{name} decides a shape, so it must be static, but it is traced: {value}. "
             "Pass a Python int, or name it in jit's static_argnames."
         )
-    if np.ndim(value) or (np.asarray(value).dtype.kind not in "iu" and type(value) is not int):
+    if type(value) is not int and (np.ndim(value) or as_array(value, name).dtype.kind not in "iu"):
         raise TypeError(f"{name} must be an int, but is {value!r}.")
     size = operator.index(value)
     if size < 0:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jsegment import _collectives
 from jsegment._arguments import over_segments, values
-from jsegment._backends.spec import Factor, Scale
+from jsegment._backends.spec import Factor, Op, Scale
 from jsegment._backends.xla_scatter import align
-from jsegment._dtypes import accumulator, floating
+from jsegment._dtypes import INT32, INT32_MAX, accumulator, floating
 from jsegment._edges import Edges
 from jsegment._options import Implementation, OutSharding, Validate, non_negative
 from jsegment._segments import Segments
@@ -103,87 +104,144 @@ def _normalize(data: Any, eps: float, **call: Any) -> Array:
     return over_segments(_normalize_rule, data, row_shaped=True, **call)
 
 
+class _Mean(NamedTuple):
+    """Each segment's mean, as `center + offset`. Neither has a derivative."""
+
+    center: Array
+    offset: Array
+
+
 def _spread_rule(
     edges: Edges, data: Array, fill: Any, dtype: np.dtype, ddof: float, root: bool
 ) -> Array:
     x = data.astype(floating(data.dtype))
-    result = _variance(edges, x, _mean(edges, x))
+    result = (_deviation if root else _variance)(edges, x, _mean(edges, x, _first_rows(edges, x)))
     if ddof:
         counts = align(edges.counts(), result).astype(result.dtype)
-        result = jnp.where(counts > ddof, result, 0) * (
-            counts / jnp.where(counts > ddof, counts - ddof, 1)
-        )
-    if root:
-        result = jnp.where(result == 0, 0, jnp.sqrt(jnp.where(result == 0, 1, result)))
+        correction = counts / jnp.where(counts > ddof, counts - ddof, 1)
+        result = jnp.where(counts > ddof, result, 0) * (correction**0.5 if root else correction)
     return edges.fill_empty(result.astype(dtype), fill)
 
 
 def _normalize_rule(edges: Edges, data: Array, fill: Any, dtype: np.dtype, eps: float) -> Array:
     x = data.astype(dtype)
-    return _standardized(eps, edges, x, _mean(edges, x), fill)
+    # Every row of the result shows the mean's error, which is large if a first row is an outlier.
+    rough = _mean(edges, x, _first_rows(edges, x))
+    mean = _mean(edges, x, rough.center + _rounded(rough.offset))
+    return _standardized(eps, dtype, edges, x, mean, fill)
 
 
-def _mean(edges: Edges, x: Array) -> dict[str, Array]:
-    """Each segment's mean as `center + offset`: the nearest float, and what that leaves over."""
-    x, wide = lax.stop_gradient(x), accumulator(x.dtype)
-    rough = edges.reduce(wide, table=x, scale=Scale.mean)
-    error = edges.reduce(wide, factor=Factor.deviation, probe=x, center=rough, scale=Scale.mean)
-    # Without the barrier, XLA would simplify the offset to 0.
-    center = lax.optimization_barrier(rough + error)
-    return {"center": center, "offset": error - (center - rough)}
+def _first_rows(edges: Edges, x: Array) -> Array:
+    """A center that is exact, so that equal rows differ from it by 0 however they are summed."""
+    wide = accumulator(x.dtype)
+    if x.shape[0] == 0:
+        return jnp.zeros((edges.num_segments, *x.shape[1:]), wide)
+    positions = lax.iota(np.int32, edges.ids.shape[0])
+    first = edges.local().reduce(INT32, op=Op.min, table=positions)
+    first = jnp.where(first == INT32_MAX, -1, first)
+    if edges.axis_name is not None:
+        first = _collectives.keep_first(first, edges.axis_name)
+    rows = lax.stop_gradient(x).at[first].get(mode="clip", wrap_negative_indices=False)
+    rows = jnp.where(align(first >= 0, rows), rows.astype(wide), 0)
+    return rows if edges.axis_name is None else lax.psum(rows, edges.axis_name)
+
+
+def _mean(edges: Edges, x: Array, center: Array) -> _Mean:
+    call = {"factor": Factor.deviation, "probe": lax.stop_gradient(x), "center": center}
+    return _Mean(center, edges.reduce(center.dtype, scale=Scale.mean, **call))
+
+
+def _rounded(x: Array) -> Array:
+    """Clears the last bit. XLA computes a value anew for each use, and could otherwise fuse the
+    product behind it into a sum in one of them, and round it in another."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(_rounded(x.real), _rounded(x.imag))
+    return (x.view(f"int{8 * x.dtype.itemsize}") & -2).view(x.dtype)
+
+
+def _centered(edges: Edges, rows: Array) -> Array:
+    mean = edges.reduce(rows.dtype, table=rows, scale=Scale.mean)
+    return edges.spread(rows.dtype, table=rows) - edges.spread(rows.dtype, segments=mean)
 
 
 @jax.custom_jvp
-def _deviations(edges: Edges, x: Array, mean: dict[str, Array]) -> Array:
-    return edges.spread(accumulator(x.dtype), factor=Factor.deviation, probe=x, **mean)
+def _deviations(edges: Edges, x: Array, mean: _Mean) -> Array:
+    return edges.spread(accumulator(x.dtype), factor=Factor.deviation, probe=x, **mean._asdict())
 
 
 @_deviations.defjvp
 def _deviations_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    edges, wide = primals[0], accumulator(primals[1].dtype)
-    tangent = tangents[1].astype(wide)
-    mean = edges.reduce(wide, table=tangent, scale=Scale.mean)
-    return _deviations(*primals), edges.spread(wide, table=tangent) - edges.spread(
-        wide, segments=mean
-    )
+    edges, x, _ = primals
+    return _deviations(*primals), _centered(edges, tangents[1].astype(accumulator(x.dtype)))
+
+
+def _squares(edges: Edges, x: Array, mean: _Mean, scale: Scale) -> Array:
+    real = jnp.finfo(mean.center.dtype).dtype
+    return edges.reduce(real, factor=Factor.square, probe=x, scale=scale, **mean._asdict())
+
+
+def _covariance(edges: Edges, deviations: Array, rows: Array) -> Array:
+    weights = deviations.conj()
+    return edges.reduce(weights.dtype, table=rows, weights=weights, scale=Scale.mean).real
 
 
 @jax.custom_jvp
-def _variance(edges: Edges, x: Array, mean: dict[str, Array]) -> Array:
-    excess = jnp.abs(mean["offset"]) ** 2
-    about_center = edges.reduce(
-        excess.dtype, factor=Factor.square, probe=x, center=mean["center"], scale=Scale.mean
-    )
-    return jnp.maximum(about_center - excess, 0)
+def _variance(edges: Edges, x: Array, mean: _Mean) -> Array:
+    return _squares(edges, x, mean, Scale.mean)
 
 
 @_variance.defjvp
 def _variance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    weights = _deviations(*primals).conj()
-    half = primals[0].reduce(weights.dtype, table=tangents[1], weights=weights, scale=Scale.mean)
-    return _variance(*primals), 2 * half.real
+    return _variance(*primals), 2 * _covariance(primals[0], _deviations(*primals), tangents[1])
 
 
-def _scale(eps: float, edges: Edges, x: Array, mean: dict[str, Array]) -> Array:
-    return lax.rsqrt(_variance(edges, x, mean) + eps).astype(accumulator(x.dtype))
+@jax.custom_jvp
+def _deviation(edges: Edges, x: Array, mean: _Mean) -> Array:
+    """The standard deviation, which may be in range where the variance is not."""
+    return _squares(edges, x, mean, Scale.rms)
+
+
+@_deviation.defjvp
+def _deviation_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    result = _deviation(*primals)
+    covariance = _covariance(primals[0], _deviations(*primals), tangents[1])
+    return result, jnp.where(result == 0, 0, covariance / jnp.where(result == 0, 1, result))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _standardized(eps: float, edges: Edges, x: Array, mean: dict[str, Array], fill: Any) -> Array:
-    scale = _scale(eps, edges, x, mean)
-    return edges.spread(
-        x.dtype, factor=Factor.deviation, probe=x, segments=scale, fill=fill, **mean
-    )
+def _scale(eps: float, edges: Edges, x: Array, mean: _Mean) -> Array:
+    """1 / √(var + eps)."""
+    deviation = _deviation(edges, x, mean)
+    variance = deviation * deviation + eps
+    return jnp.where(jnp.isinf(variance), 1 / deviation, lax.rsqrt(variance))
+
+
+@_scale.defjvp
+def _scale_jvp(eps: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    edges, _, mean = primals
+    scale, normal = _scale(eps, *primals), _standardized(eps, mean.center.dtype, *primals, None)
+    return scale, -scale * (scale * _covariance(edges, normal, tangents[1].astype(normal.dtype)))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _standardized(
+    eps: float, dtype: np.dtype, edges: Edges, x: Array, mean: _Mean, fill: Any
+) -> Array:
+    scale = _scale(eps, edges, x, mean).astype(accumulator(dtype))
+    call = {"factor": Factor.deviation, "probe": x, **mean._asdict()}
+    return edges.spread(dtype, segments=scale, fill=fill, **call)
 
 
 @_standardized.defjvp
-def _standardized_jvp(eps: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _standardized_jvp(
+    eps: float, dtype: np.dtype, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
     edges, x, mean, fill = primals
-
-    def in_two_steps(x: Array) -> Array:
-        rows = x.astype(accumulator(x.dtype))
-        scale = _scale(eps, edges, rows, mean)
-        table = _deviations(edges, rows, mean)
-        return edges.spread(rows.dtype, table=table, segments=scale, fill=fill).astype(x.dtype)
-
-    return jax.jvp(in_two_steps, (x,), (tangents[1],))
+    wide = accumulator(dtype)
+    normal, tangent = _standardized(eps, wide, edges, x, mean, None), tangents[1].astype(wide)
+    along = edges.spread(
+        wide, table=normal, segments=_covariance(edges, normal, tangent).astype(wide)
+    )
+    scale = _scale(eps, edges, x, mean).astype(wide)
+    result = normal.astype(dtype) if fill is None else edges.spread(dtype, table=normal, fill=fill)
+    return result, edges.spread(dtype, table=_centered(edges, tangent) - along, segments=scale)

@@ -12,13 +12,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jsegment import _lowering
-from jsegment._backends import xla_scatter
-from jsegment._backends.spec import Factor, Op, Operands, Scale, Slot, Spec
+from jsegment._backends import validity, xla_scatter
+from jsegment._backends.spec import SMOOTH_FACTORS, Factor, Op, Operands, Scale, Slot, Spec
 from jsegment._dtypes import INT32, accumulator, is_inexact
 from jsegment._folding import fold_examples
 
 _primitive = Primitive("jsegment")
 Roles = tuple[str, ...]
+_NO_RULE = "jsegment's primitive has no derivative of {}. Use it under a custom_jvp."
 
 
 def bind(spec: Spec, operands: Operands) -> Array:
@@ -47,7 +48,9 @@ def _run(*values: Array, roles: Roles, spec: Spec) -> Array:
 
 @_primitive.def_abstract_eval
 def _result_type(*avals: Any, roles: Roles, spec: Spec) -> Any:
-    shape = spec.shape(Operands.named(roles, avals))
+    operands = Operands.named(roles, avals)
+    validity.check(spec, operands)
+    shape = spec.shape(operands)
     sharding = avals[0].sharding.update(spec=jax.P(*[None] * len(shape)))
     return avals[0].update(shape=shape, dtype=spec.dtype, weak_type=False, sharding=sharding)
 
@@ -55,14 +58,18 @@ def _result_type(*avals: Any, roles: Roles, spec: Spec) -> Any:
 def _jvp(primals: Any, tangents: Any, *, roles: Roles, spec: Spec) -> tuple[Array, Any]:
     operands = Operands.named(roles, primals)
     result = bind(spec, operands)
-    terms = [
-        bind(spec, operands._replace(fill=None, **{role: tangent}))
-        for role, tangent in zip(roles, tangents, strict=True)
-        if role in Slot.__members__ and not isinstance(tangent, ad.Zero)
-    ]
-    if not terms or not is_inexact(spec.dtype):
+    moved = {r: t for r, t in zip(roles, tangents, strict=True) if not isinstance(t, ad.Zero)}
+    linear = {role: tangent for role, tangent in moved.items() if role in Slot.__members__}
+    if not is_inexact(spec.dtype):
+        linear = {}
+    elif linear and (spec.op not in (Op.sum, Op.cumsum) or spec.scale is Scale.rms):
+        raise NotImplementedError(_NO_RULE.format(f"{spec.op.name} with scale {spec.scale.name}"))
+    # A tie mask is flat wherever it has a slope, and the fill gets no gradient by contract.
+    elif spec.factor in SMOOTH_FACTORS and (probed := moved.keys() - linear.keys() - {"fill"}):
+        raise NotImplementedError(_NO_RULE.format(f"{spec.factor.name} in its {min(probed)}"))
+    terms = [bind(spec, operands._replace(fill=None, **{r: t})) for r, t in linear.items()]
+    if not terms:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    assert spec.op in (Op.sum, Op.cumsum)
     return result, functools.reduce(operator.add, terms)
 
 

@@ -1,18 +1,20 @@
 """Order statistics within segments: where the extremes are, medians and quantiles."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jsegment import _ids
 from jsegment._arguments import over_segments, values
 from jsegment._backends.spec import Op
 from jsegment._backends.xla_scatter import align
-from jsegment._dtypes import INT32, accumulator, floating
+from jsegment._dtypes import INT32, accumulator, floating, is_number
 from jsegment._edges import Edges
 from jsegment._options import Implementation, Validate
 from jsegment._rules import first_position
@@ -121,8 +123,8 @@ def _position_rule(edges: Edges, data: Array, fill: Any, dtype: np.dtype, op: Op
 
 def _quantile(name: str, data: Any, q: Any, **call: Any) -> Array:
     data, dtype = values(data, "data", real_for=name)
-    q = _ids.as_array(q)
-    if q.ndim > 1 or not jnp.isdtype(q.dtype, ("real floating", "integral")):
+    q = _ids.narrowable(_ids.as_array(q, "q"), "q")
+    if q.ndim > 1 or not is_number(q.dtype) or q.dtype.kind in "bc":
         raise ValueError(f"q must be a real number or a vector of them, but is {q!r}.")
     if call["validate"] and _ids.is_concrete(q) and not all(0 <= each <= 1 for each in np.ravel(q)):
         raise ValueError(f"q must be from 0 to 1, but is {q}.")
@@ -142,17 +144,37 @@ def _quantile_rule(edges: Edges, data: Array, fill: Any, dtype: np.dtype, q: Arr
     data, q = data.astype(dtype), q.astype(wide)
     probe, counts = lax.stop_gradient(data), align(edges.counts(), data)
     last = jnp.maximum(counts - 1, 0)
-    place = jnp.clip(q, 0, 1) * last.astype(wide)
-    below = jnp.floor(place)
+    in_range = (q >= 0) & (q <= 1)
+    place = jnp.where(in_range, q, 0) * last.astype(wide)
+    whole = jnp.floor(place)
+    # The top is the end of the last interval, which gives it a slope. `last` may round as a float.
+    at_top = (q == 1) | (whole.astype(np.uint32) >= last.astype(np.uint32))
+    below = jnp.where(at_top, jnp.maximum(last - 1, 0), whole.astype(np.int32))
+    share = place - whole + at_top.astype(wide)
 
     def ranked(rank: Array) -> Array:
-        ranks = jnp.broadcast_to(jnp.minimum(rank.astype(np.int32), last), shape)
+        ranks = jnp.broadcast_to(jnp.minimum(rank, last), shape)
         rows = edges.reduce(INT32, op=Op.rank, probe=probe, center=ranks)
         return jnp.where(counts > 0, jnp.take_along_axis(data.astype(wide), rows, 0), 0)
 
-    lower, upper, share = ranked(below), ranked(below + 1), place - below
-    # An infinite neighbour with no share must not make the result NaN.
-    upper = jnp.where((share == 0) & jnp.isinf(upper), 0, upper)
-    result = (1 - share) * lower + share * upper
-    spoiled = jnp.isnan(edges.reduce(dtype, op=Op.max, table=probe)) | ~((q >= 0) & (q <= 1))
+    result = _between(ranked(below), ranked(below + 1), share)
+    spoiled = jnp.isnan(edges.reduce(dtype, op=Op.max, table=probe)) | ~in_range
     return jnp.where(counts > 0, jnp.where(spoiled, np.nan, result).astype(dtype), fill)
+
+
+@jax.custom_jvp
+def _between(lower: Array, upper: Array, share: Array) -> Array:
+    """The point `share` of the way up. It stays between the two, and never falls as that grows."""
+    gap = upper - lower
+    # The usual form is not monotonic, but it survives infinities, and a gap that overflows.
+    usual = (1 - share) * lower + share * upper
+    result = jnp.clip(jnp.where(jnp.isfinite(gap), lower + share * gap, usual), lower, upper)
+    return jnp.where(share <= 0, lower, jnp.where(share >= 1, upper, result))
+
+
+@functools.partial(_between.defjvp, symbolic_zeros=True)
+def _between_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    lower, upper, share = primals
+    result, slopes = _between(*primals), (1 - share, share, upper - lower)
+    terms = [s * t for s, t in zip(slopes, tangents, strict=True) if type(t) is not SymbolicZero]
+    return result, sum(terms, jnp.zeros_like(result))

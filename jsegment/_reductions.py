@@ -46,7 +46,8 @@ def segment_sum(
             traced ids, under `checkify.checkify`. Unchecked ids that are out of order still give
             the right result, and those past `num_segments` are padding.
         implementation: `"native"` for the kernel, `"xla"` for `jax.ops` and `lax`, or `None` for
-            the faster of those that are accurate and repeatable.
+            the faster. On CPU, `None` keeps the kernels' accuracy and repeatable bits. On a GPU or
+            a TPU it is XLA, whose float sums may differ from run to run.
         axis_name: An axis of `shard_map`, `pmap` or a named `vmap` that the segments span. Each
             device passes its own rows with global ids, and gets the whole result.
         out_sharding: The result's sharding, on a mesh with explicit axes. By default the segments
@@ -154,8 +155,8 @@ def segment_max(
         ties: How rows that tie with the result share its cotangent `g`. `"all"` gives each of them
             `g`, as libnd4j does, which is not a true derivative. `"split"` gives each `g / ties`,
             as JAX does. `"first"` gives `g` to the first.
-        tie_atol: How far from the result a row may be and still tie. `None` means 1e-6 for
-            `ties="all"` and 0 otherwise. Pass 0 if your data is that small.
+        tie_atol: How far from the result a row may be and still tie. `None` means 0, but for
+            `ties="all"` it is libnd4j's, which is at most 1e-5. Pass 0 if your data is that small.
 
     Examples:
         >>> jsegment.segment_max([1.0, 2.0, 4.0], [0, 0, 2]).tolist()
@@ -180,7 +181,7 @@ def segment_min(
 ) -> Array:
     """Takes the smallest value of each segment, column by column.
 
-    Arguments are those of `segment_max`, but the default tolerance for `ties="all"` is 1e-5.
+    Arguments are those of `segment_max`.
 
     Examples:
         >>> jsegment.segment_min([1.0, 2.0, 4.0], [0, 0, 2]).tolist()
@@ -293,7 +294,7 @@ def unsorted_segment_max(
     """Like `segment_max`, for ids in any order and of any rank.
 
     An empty segment gives minus the dtype's largest finite value (0 if it is unsigned), so pass
-    `fill_value=0` before a learned layer. The default tolerance for `ties="all"` is 1e-5.
+    `fill_value=0` before a learned layer.
 
     Examples:
         >>> jsegment.unsorted_segment_max([1.0, 2.0, 4.0], [1, 0, 1]).tolist()
@@ -319,7 +320,7 @@ def unsorted_segment_min(
     """Like `segment_min`, for ids in any order and of any rank.
 
     An empty segment gives the dtype's largest finite value, so pass `fill_value=0` before a
-    learned layer. The default tolerance for `ties="all"` is 1e-6.
+    learned layer.
 
     Examples:
         >>> jsegment.unsorted_segment_min([1.0, 2.0, 4.0], [1, 0, 1]).tolist()

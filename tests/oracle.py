@@ -91,13 +91,19 @@ def _log_softmax(rows):
     return np.where(np.isneginf(total), -np.inf, np.where(np.isposinf(total), np.nan, rows - total))
 
 
+def _normalize(rows):
+    deviations = rows - rows.mean(0)
+    deviations -= deviations.mean(0)  # A large mean is rounded, even in float64.
+    return deviations / np.sqrt(deviations.var(0) + 1e-5)
+
+
 # For each function of the family: whether it is row-shaped, its default fill, and itself.
 FAMILY = {
     "var": (False, 0, lambda rows: rows.var(0)),
     "std": (False, 0, lambda rows: rows.std(0)),
     "logsumexp": (False, -np.inf, _logsumexp),
     "median": (False, 0, lambda rows: np.median(rows, 0)),
-    "normalize": (True, 0, lambda rows: (rows - rows.mean(0)) / np.sqrt(rows.var(0) + 1e-5)),
+    "normalize": (True, 0, _normalize),
     "softmax": (True, 0, lambda rows: np.exp(_log_softmax(rows))),
     "log_softmax": (True, -np.inf, _log_softmax),
     "cumsum": (True, 0, lambda rows: rows.cumsum(0)),

@@ -231,7 +231,7 @@ def all_reduced(function, *arguments):
         ("prod", 4 * DEVICES * RESULT, 0),
         ("logsumexp", 8 * RESULT, 0),
         ("softmax", 8 * RESULT, 4 * RESULT),
-        *((name, 12 * RESULT + 4 * SEGMENTS, 0) for name in ("var", "std")),
+        *((name, 12 * RESULT + 8 * SEGMENTS, 0) for name in ("var", "std")),
     ],
 )
 def test_the_bytes_that_cross_are_those_in_the_manual(name, forward, backward):

@@ -117,8 +117,8 @@ def test_a_special_value_does_not_cause_a_second_pass(special):
     data, ids = normal(3000, 16), random_ids(3000, 50)
 
     def others(value):
-        data[ids == 0] = value
-        return unsorted("mean")(data, ids, 50, implementation="native")[1:]
+        changed = np.where(ids[:, None] == 0, np.float32(value), data)
+        return np.asarray(unsorted("mean")(changed, ids, 50, implementation="native"))[1:]
 
     assert not np.array_equal(others(3e38), others(1))
     assert np.array_equal(others(special), others(1))

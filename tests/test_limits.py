@@ -20,32 +20,37 @@ def endless(dtype, *shape):
 
 
 ROWS, IDS = endless(np.float32, 2**30, 64), endless(np.int64, 2**30)
+# Each call, by what its error must say.
 REFUSED = {
-    "2**31 rows": lambda: jsegment.segment_sum(endless("f", 2**31), endless("i", 2**31), 1),
-    "2**31 rows in two axes": lambda: jsegment.segment_count(endless("i", 2**16, 2**15)),
-    "2**31 segments": lambda: jsegment.segment_sum(ROWS, IDS, 2**31),
-    "keys for ids": lambda: jsegment.segment_sum([1.0], [2**30]),
-    "keys for a Segments": lambda: Segments.from_ids([2**30]),
-    "2**31 rows in lengths": lambda: Segments.from_lengths([2**30] * 2),
-    "2**31 rows in offsets": lambda: Segments.from_offsets([0, 2**31]),
-    "2**31 edges": lambda: jsegment.gather_reduce([1.0], endless("i", 2**16, 2**15)),
-    "a table of 2**31 rows": lambda: jsegment.gather_reduce(endless("f", 2**31), [[0]]),
-    "float ids": lambda: jsegment.segment_sum(ROWS, endless("f", 2**30), 1),
-    "complex data": lambda: jsegment.segment_max(endless("F", 2**30), IDS, 1),
-    "shapes": lambda: jsegment.segment_softmax(ROWS, IDS[1:]),
-    "axis": lambda: jsegment.segment_var(ROWS, IDS, axis=2),
-    "negative segments": lambda: jsegment.segment_sum(ROWS, IDS, -1),
-    "ties": lambda: jsegment.segment_max(ROWS, IDS, ties="last"),
-    "implementation": lambda: jsegment.segment_sum(ROWS, IDS, implementation="cuda"),
-    "fill_value": lambda: jsegment.segment_sum(ROWS, IDS, fill_value=[0, 0]),
-    "ddof": lambda: jsegment.segment_std(ROWS, IDS, ddof=-1),
-    "q": lambda: jsegment.segment_quantile(ROWS, IDS, q=2),
-    "out_sharding": lambda: jsegment.segment_sum(ROWS, IDS, out_sharding="x"),
-    "the shape of weights": lambda: jsegment.gather_reduce(ROWS, IDS, IDS, weights=[1.0]),
-    "the shape of ids in a gather": lambda: jsegment.gather_reduce(ROWS, IDS, IDS[1:]),
-    "the segments of a gather": lambda: jsegment.gather_reduce(ROWS, IDS, IDS, -1),
-    "the number of bags": lambda: jsegment.gather_reduce(ROWS, IDS, None, 2),
-    "the fill of a gather": lambda: jsegment.gather_reduce(ROWS, IDS, fill_value="zero"),
+    "size of segment_ids is 2147483648": lambda: jsegment.segment_sum(
+        endless("f", 2**31), endless("i", 2**31), 1
+    ),
+    "segment_ids is 2147483648": lambda: jsegment.segment_count(endless("i", 2**16, 2**15)),
+    "num_segments is 2147483648": lambda: jsegment.segment_sum(ROWS, IDS, 2**31),
+    "look like keys": lambda: jsegment.segment_sum([1.0], [2**30]),
+    "keys and not positions": lambda: Segments.from_ids([2**30]),
+    "rows in lengths is 2147483648": lambda: Segments.from_lengths([2**30] * 2),
+    "rows in offsets is 2147483648": lambda: Segments.from_offsets([0, 2**31]),
+    "size of indices is 2147483648": lambda: jsegment.gather_reduce(
+        [1.0], endless("i", 2**16, 2**15)
+    ),
+    "table.shape.0. is 2147483648": lambda: jsegment.gather_reduce(endless("f", 2**31), [[0]]),
+    "segment_ids must hold integers": lambda: jsegment.segment_sum(ROWS, endless("f", 2**30), 1),
+    "needs real data": lambda: jsegment.segment_max(endless("F", 2**30), IDS, 1),
+    "one id for each row": lambda: jsegment.segment_softmax(ROWS, IDS[1:]),
+    "axis is 2": lambda: jsegment.segment_var(ROWS, IDS, axis=2),
+    "must not be negative": lambda: jsegment.segment_sum(ROWS, IDS, -1),
+    "ties must be one of": lambda: jsegment.segment_max(ROWS, IDS, ties="last"),
+    "implementation must be one of": lambda: jsegment.segment_sum(ROWS, IDS, implementation="cuda"),
+    "fill_value must be a scalar": lambda: jsegment.segment_sum(ROWS, IDS, fill_value=[0, 0]),
+    "ddof must be at least 0": lambda: jsegment.segment_std(ROWS, IDS, ddof=-1),
+    "q must be from 0 to 1": lambda: jsegment.segment_quantile(ROWS, IDS, q=2),
+    "out_sharding must be": lambda: jsegment.segment_sum(ROWS, IDS, out_sharding="x"),
+    "weights has shape": lambda: jsegment.gather_reduce(ROWS, IDS, IDS, weights=[1.0]),
+    "one id for each index": lambda: jsegment.gather_reduce(ROWS, IDS, IDS[1:]),
+    "num_segments must not be negative": lambda: jsegment.gather_reduce(ROWS, IDS, IDS, -1),
+    "indices has 1 bags": lambda: jsegment.gather_reduce(ROWS, IDS, None, 2),
+    "fill_value must be a number": lambda: jsegment.gather_reduce(ROWS, IDS, fill_value="zero"),
 }
 
 
@@ -53,7 +58,7 @@ REFUSED = {
 def test_a_refusal_allocates_nothing_large(fault):
     tracemalloc.start()
     try:
-        with pytest.raises((TypeError, ValueError)):
+        with pytest.raises((TypeError, ValueError), match=fault):
             REFUSED[fault]()
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:

@@ -11,10 +11,23 @@ from hypothesis import strategies as st
 import jsegment
 from tests import oracle
 from tests.strategies import problems
-from tests.support import FLOATS, assert_close, member, pull_back, unsorted
+from tests.support import FLOATS, KERNELS, assert_close, member, pull_back, unsorted
 
 pytestmark = pytest.mark.usefixtures("x64")
 floats = st.sampled_from([np.float32, *FLOATS])
+means = st.sampled_from([0, 0, 1000, -30_000])
+
+
+@pytest.fixture(params=["xla", pytest.param("default-or-native", marks=KERNELS)])
+def route(request):
+    """Picks the implementation. On all but small calls, the default is the kernels too."""
+
+    def pick(problem):
+        if request.param == "xla":
+            return "xla"
+        return "native" if problem.seed % 3 == 1 else None
+
+    return pick
 
 
 def factors(problem, dtype):
@@ -40,12 +53,14 @@ def operands(kind, problem, dtype, **options):
     "kinds", [["sum"], ["mean", "sqrt_n"], ["max", "min"], ["prod"]], ids="-".join
 )
 @given(problem=problems(), dtype=floats | st.just(np.int32), specials=st.booleans(), draw=st.data())
-def test_values(implementation, kinds, problem, dtype, specials, draw):
+def test_values(route, kinds, problem, dtype, specials, draw):
     kind, fill = draw.draw(st.sampled_from(kinds)), draw.draw(st.sampled_from([None, 7]))
     fill = 7 if kind in ("max", "min") else fill
     data, ids = operands(kind, problem, dtype, specials=specials)
+    if kind != "prod" and dtype != np.int32:
+        data += dtype(draw.draw(means))
     got = unsorted(kind)(
-        data, ids, problem.segments, fill_value=fill, validate=False, implementation=implementation
+        data, ids, problem.segments, fill_value=fill, validate=False, implementation=route(problem)
     )
     expected = oracle.reduce(kind, data, ids, problem.segments, fill)
     assert_close(got, expected, scale=oracle.magnitude(kind, data, ids, problem.segments))
@@ -53,17 +68,17 @@ def test_values(implementation, kinds, problem, dtype, specials, draw):
 
 @pytest.mark.parametrize("kinds", [["sum", "mean", "sqrt_n"], ["max", "min"]], ids="-".join)
 @given(problem=problems(), dtype=floats, specials=st.booleans(), draw=st.data())
-def test_gradients(implementation, kinds, problem, dtype, specials, draw):
+def test_gradients(route, kinds, problem, dtype, specials, draw):
     kind, options = draw.draw(st.sampled_from(kinds)), {}
     if kind in ("max", "min"):
         options["ties"] = draw.draw(st.sampled_from(["all", "split", "first"]))
-    check_gradient(implementation, kind, problem, dtype, options, specials=specials, coarse=True)
+    check_gradient(route(problem), kind, problem, dtype, options, specials=specials, coarse=True)
 
 
 @settings(max_examples=settings().max_examples // 3)
 @given(problem=problems(most=20_000), dtype=floats)
-def test_gradient_of_prod(implementation, problem, dtype):
-    check_gradient(implementation, "prod", problem, dtype, {})
+def test_gradient_of_prod(route, problem, dtype):
+    check_gradient(route(problem), "prod", problem, dtype, {})
 
 
 def check_gradient(implementation, kind, problem, dtype, options, **values):
@@ -87,7 +102,7 @@ def prepared(ids, size, draw):
 
 @pytest.mark.parametrize("ops", [["sum", "mean", "sqrt_n"], ["max", "min"]], ids="-".join)
 @given(problem=problems(), dtype=floats, draw=st.data())
-def test_gather_reduce(implementation, ops, problem, dtype, draw):
+def test_gather_reduce(route, ops, problem, dtype, draw):
     op = draw.draw(st.sampled_from(ops))
     ties = draw.draw(st.sampled_from(["split", "all", "first"]))
     size = draw.draw(st.sampled_from([1, 5, 300]))
@@ -105,7 +120,7 @@ def test_gather_reduce(implementation, ops, problem, dtype, draw):
     @jax.jit
     def everything(table, weights, indices, ids):
         def function(table, weights):
-            options = {"op": op, "ties": ties, "implementation": implementation}
+            options = {"op": op, "ties": ties, "implementation": route(problem)}
             return jsegment.gather_reduce(
                 table, indices, ids, problem.segments, weights=weights, **options
             )
@@ -122,9 +137,7 @@ def test_gather_reduce(implementation, ops, problem, dtype, draw):
     for ours, right in zip(got, expected, strict=True):
         if ours is not None:
             assert ours.dtype == dtype
-            # XLA's plain float32 sums of inexact terms drift with their length.
-            drift = 1 + problem.rows / 100 * (implementation == "xla")
-            assert_close(ours, right, scale=drift * max(np.abs(right).max(), 10))
+            assert_close(ours, right, scale=max(np.abs(right).max(), 10))
 
 
 @pytest.mark.parametrize(
@@ -137,12 +150,12 @@ def test_gather_reduce(implementation, ops, problem, dtype, draw):
     ids="-".join,
 )
 @given(problem=problems(most=150_000), dtype=floats, specials=st.booleans(), draw=st.data())
-def test_family(implementation, names, problem, dtype, specials, draw):
+def test_family(route, names, problem, dtype, specials, draw):
     name, fill = draw.draw(st.sampled_from(names)), draw.draw(st.sampled_from([None, 7]))
     data, ids = operands(name, problem, dtype, specials=specials, coarse="argmax" in names)
-    options = {"fill_value": fill, "validate": False, "implementation": implementation}
+    data += dtype(0 if name == "cumsum" else draw.draw(means))
+    options = {"fill_value": fill, "validate": False, "implementation": route(problem)}
     got = member(name)(data, prepared(ids, problem.segments, draw), problem.segments, **options)
     expected = oracle.family(name, data, ids, problem.segments, fill)
-    drift = 1 + problem.rows / 100 * (implementation == "xla")
     floor = 0 if name == "softmax" else 1
-    assert_close(got, expected, scale=drift * (np.abs(expected) + floor))
+    assert_close(got, expected, scale=np.abs(expected) + floor)

@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from jsegment._backends import native
-from jsegment._backends.spec import Op, Operands, Spec
+from jsegment._backends.spec import Op, Operands, Scale, Spec
 
 TARGET = "jsegment_cpu"
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -74,5 +74,9 @@ def _sizes(spec: Spec, operands: Operands) -> tuple[int, int]:
 
 def total_dtype(spec: Spec, operands: Operands) -> np.dtype | None:
     """What XLA must sum in, to be as accurate as the kernel that it stands in for."""
-    sums = spec.op is Op.sum and spec.reduces(operands) and spec.dtype == np.float32
-    return np.dtype(np.float64) if sums and spec.edges(operands) > _SHORT else None
+    if spec.op is not Op.sum or not spec.reduces(operands):
+        return None
+    # A mean may be in range where its sum is not.
+    scaled = spec.scale is not Scale.none and spec.dtype in (np.float32, jax.dtypes.bfloat16)
+    long = spec.dtype == np.float32 and spec.edges(operands) > _SHORT
+    return np.dtype(np.float64) if scaled or long else None

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Slot = enum.IntEnum("Slot", ["table", "weights", "segments"], start=0)
-Scale = enum.IntEnum("Scale", ["none", "mean", "sqrt_n"], start=0)
+Scale = enum.IntEnum("Scale", ["none", "mean", "sqrt_n", "rms"], start=0)  # rms: √(sum / count)
 
 
 class Op(enum.IntEnum):
@@ -49,6 +49,9 @@ class Factor(enum.IntEnum):
     deviation = 4  # x − c − offset[ids[e]]
     square = 5  # The deviation's square.
     exp = 6  # The exponential of the deviation, which must not be positive.
+
+
+SMOOTH_FACTORS = (Factor.deviation, Factor.square, Factor.exp)
 
 
 class Operands(NamedTuple):

@@ -32,9 +32,7 @@ def evaluate(spec: Spec, operands: Operands, *, total_dtype: np.dtype | None = N
 
     if spec.op is Op.rank:
         return _ranked(operands.probe, jnp.where(live, ids, INT32_MAX), operands.center)
-    terms = _terms(spec, operands, ids, rows)
-    if total_dtype is not None:
-        terms = terms.astype(total_dtype)
+    terms = _terms(spec, operands, ids, rows, total_dtype or accumulator(spec.dtype))
     # A scatter drops what is outside its own range. Given `live`, XLA would hold that in memory.
     if spec.slot is Slot.segments and spec.ids_sorted:
         # Padding goes last, and an edge with no row keeps its place, so that the order holds.
@@ -88,8 +86,9 @@ def _weigh(values: Array, weights: Array | None) -> Array:
     return values if weights is None else values * align(weights.astype(values.dtype), values)
 
 
-def _terms(spec: Spec, operands: Operands, ids: Array, rows: Array | None) -> Array:
-    dtype = accumulator(spec.dtype)
+def _terms(
+    spec: Spec, operands: Operands, ids: Array, rows: Array | None, dtype: np.dtype
+) -> Array:
     shape = ids.shape + spec.features(operands)
     factors = [
         _take(values, index).astype(dtype)
@@ -114,9 +113,10 @@ def _terms(spec: Spec, operands: Operands, ids: Array, rows: Array | None) -> Ar
             return jnp.where(tied, terms, 0)
         return jnp.where(tied, position, INT32_MAX)
 
-    deviation = x - center
+    wide = np.promote_types(dtype, center.dtype)
+    deviation = x.astype(wide) - center.astype(wide)
     if operands.offset is not None:
-        deviation -= _take(operands.offset, ids)
+        deviation -= _take(operands.offset, ids).astype(wide)
     if spec.factor is Factor.square:
         deviation = (deviation * deviation.conj()).real
     elif spec.factor is Factor.exp:

@@ -61,7 +61,8 @@ def scaled(totals: Array, counts: Array, scale: Scale) -> Array:
     if scale is Scale.none:
         return totals
     divisors = jnp.maximum(counts, 1).astype(totals.dtype)
-    return totals / align(jnp.sqrt(divisors) if scale is Scale.sqrt_n else divisors, totals)
+    totals /= align(jnp.sqrt(divisors) if scale is Scale.sqrt_n else divisors, totals)
+    return jnp.sqrt(totals) if scale is Scale.rms else totals
 
 
 def reduce(

@@ -9,20 +9,17 @@ import numpy as np
 from jax import Array
 
 from jsegment import _ids
-from jsegment._dtypes import INT32_MAX, floating, is_inexact
+from jsegment._dtypes import INT32_MAX, floating, is_inexact, is_number
 from jsegment._ids import HostOrDevice
 
 
 def is_real(dtype: np.dtype) -> bool:
-    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+    return is_number(dtype) and dtype.kind != "c"
 
 
 def real(value: Any, name: str, wanted: str = "real numbers of at most 64 bits") -> HostOrDevice:
     """An array of real numbers. Host values stay there, where they can be checked under `jit`."""
-    try:
-        given = _ids.as_array(value)
-    except ValueError as error:
-        raise ValueError(f"{name} is ragged: {error} Pass rows of one length.") from None
+    given = _ids.as_array(value, name)
     if not is_real(given.dtype):
         held = repr(value) if given.ndim == 0 else f"an array of dtype {given.dtype}"
         raise TypeError(f"{name} is {held}. Pass {wanted}.")
@@ -107,7 +104,7 @@ def broadcast_shape(x: HostOrDevice, y: HostOrDevice) -> tuple[int, ...]:
 
 def whole_ids(value: Any, name: str) -> HostOrDevice:
     """Ids as integers. libnd4j also takes floats."""
-    ids = _ids.as_array(value)
+    ids = _ids.as_array(value, name)
     if not jnp.issubdtype(ids.dtype, jnp.floating):
         return ids
     if not _ids.is_concrete(ids):
