@@ -6,7 +6,8 @@ BIN = $(VENV)/bin
 KERNEL_SOURCES = $(shell find kernels -name '*.h' -o -name '*.cc' -o -name CMakeLists.txt)
 CXX_SOURCES = $(shell find kernels tests -name '*.h' -o -name '*.cc')
 
-.PHONY: demo test lint format docs bench gpu-programs limits sanitize wheel check-packages clean
+.PHONY: demo test lint format docs bench gpu-programs limits wheel check-packages clean
+.PHONY: sanitize sanitize-memory sanitize-threads
 
 demo: $(VENV)/.jsegment $(VENV)/.group-examples
 	@$(BIN)/python -m jsegment
@@ -44,16 +45,40 @@ gpu-programs:
 limits: $(VENV)/.jsegment
 	$(BIN)/python -m benchmarks.limits --write docs
 
-# Needs GCC on Linux. Python is not built with ASan, so its runtime is preloaded, with the C++
-# runtime whose exceptions it intercepts.
-sanitize: $(VENV)/.jsegment $(VENV)/.group-test
+# Needs GCC on Linux.
+sanitize: sanitize-threads sanitize-memory
+
+# Python is not built with ASan, so its runtime is preloaded, with the C++ runtime whose exceptions
+# it intercepts. The test group brings JAX, and the ordinary kernels are not needed.
+SANITIZED = PYTHONPATH=build/sanitize ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	$(BIN)/python
+SANITIZED_TESTS = $(SANITIZED) -m pytest -q --capture=sys --hypothesis-profile=short
+
+sanitize-memory: $(VENV)/.group-test
 	$(BIN)/pip install -q --no-deps --upgrade --target build/sanitize . \
 		-C cmake.define.JSEGMENT_SANITIZE=ON -C install.strip=false
-	PYTHONPATH=build/sanitize ASAN_OPTIONS=detect_leaks=0 \
-		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		sh -ec 'for isa in avx512 avx2 baseline; do JSEGMENT_CPU_ISA=$$isa \
-			$(BIN)/python -m pytest -q --capture=sys tests/test_properties.py -k native; done; \
-			$(BIN)/python -m pytest -q --capture=sys tests/cuda/test_results.py -k emulated'
+	$(SANITIZED) -m tests.kernels.is_sanitized
+	for isa in avx512 avx2 baseline; do \
+		JSEGMENT_CPU_ISA=$$isa $(SANITIZED_TESTS) tests/test_properties.py -k native || exit 1; done
+	$(SANITIZED_TESTS) tests/test_kernels.py tests/test_kernel_values.py -k 'malformed or overflows'
+	$(SANITIZED_TESTS) tests/cuda/test_results.py -k emulated
+
+# Programs of their own, since TSan cannot see how XLA's threads synchronise.
+TSAN = $(CXX) -std=c++17 -O0 -g1 -fsanitize=thread -pthread -ffp-contract=off -fwrapv -Wno-psabi \
+	-Ikernels
+TSAN_OBJECTS = $(patsubst kernels/cpu/%.cc,build/tsan/%.o, \
+	$(filter-out %/handlers.cc,$(wildcard kernels/cpu/*.cc)))
+
+sanitize-threads: build/tsan/pool build/tsan/races
+	for program in $^; do TSAN_OPTIONS=halt_on_error=1 $$program || exit 1; done
+
+build/tsan/%.o: kernels/cpu/%.cc kernels/call.h $(wildcard kernels/cpu/*.h)
+	@mkdir -p $(@D)
+	$(TSAN) -c $< -o $@
+
+build/tsan/pool build/tsan/races: build/tsan/%: tests/kernels/%.cc tests/kernels/threads.h $(TSAN_OBJECTS)
+	$(TSAN) $(filter-out %.h,$^) -o $@
 
 # The wheel is built from the sdist, so this checks that too.
 wheel: $(VENV)/.group-build

@@ -53,12 +53,13 @@ jobs:
 
   sanitize:
     runs-on: ubuntu-latest
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make sanitize
+      - run: make -j2 --output-sync sanitize # ASan with UBSan, and TSan.
 
   wheels:
     runs-on: ${{ matrix.os }}
