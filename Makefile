@@ -23,6 +23,7 @@ lint: $(VENV)/.jsegment $(VENV)/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: $(VENV)/.group-lint
@@ -60,9 +61,9 @@ sanitize-memory: $(VENV)/.group-test
 		-C cmake.define.JSEGMENT_SANITIZE=ON -C install.strip=false
 	$(SANITIZED) -m tests.kernels.is_sanitized
 	for isa in avx512 avx2 baseline; do \
-		JSEGMENT_CPU_ISA=$$isa $(SANITIZED_TESTS) tests/test_properties.py -k native || exit 1; done
-	$(SANITIZED_TESTS) tests/test_kernels.py tests/test_kernel_values.py -k 'malformed or overflows'
-	$(SANITIZED_TESTS) tests/cuda/test_results.py -k emulated
+		JSEGMENT_CPU_ISA=$$isa $(SANITIZED_TESTS) tests/ops/test_properties.py -k native || exit 1; done
+	$(SANITIZED_TESTS) tests/backends/test_kernels.py tests/backends/test_kernel_values.py -k 'malformed or overflows'
+	$(SANITIZED_TESTS) tests/backends/cuda/test_results.py -k emulated
 
 # Programs of their own, since TSan cannot see how XLA's threads synchronise.
 TSAN = $(CXX) -std=c++17 -O0 -g1 -fsanitize=thread -pthread -ffp-contract=off -fwrapv -Wno-psabi \

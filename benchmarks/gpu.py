@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from benchmarks import gpu_cases, gpu_pytorch, report, timing
 from benchmarks.gpu_cases import HINTED, KERNELS, REPEATABLE
 from benchmarks.timing import BASELINE, OURS
-from jsegment._backends import cuda, native
+from jsegment._backends import cuda
+from jsegment._backends.protocol import UnavailableError
 
 SUITES = {"Main workloads": gpu_cases.main_cases, "No cliffs": gpu_cases.cliffs}
 HEADER = (
@@ -102,7 +103,7 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
         cuda.load()
-    except native.UnavailableError as error:
+    except UnavailableError as error:
         if not arguments.dry_run:
             print(f"No GPU benchmarks: {error}.")
             sys.exit(1 if arguments.need_gpu else 0)

@@ -1,9 +1,10 @@
 """Fast, accurate segment reductions for JAX."""
 
-from jsegment._gather_reduce import gather_reduce
-from jsegment._moments import segment_normalize, segment_std, segment_var
-from jsegment._ranks import segment_argmax, segment_argmin, segment_median, segment_quantile
-from jsegment._reductions import (
+from jsegment._frontend.segments import Segments
+from jsegment._ops.gather import gather_reduce
+from jsegment._ops.moments import segment_normalize, segment_std, segment_var
+from jsegment._ops.ranks import segment_argmax, segment_argmin, segment_median, segment_quantile
+from jsegment._ops.reductions import (
     segment_max,
     segment_mean,
     segment_min,
@@ -17,14 +18,15 @@ from jsegment._reductions import (
     unsorted_segment_sqrt_n,
     unsorted_segment_sum,
 )
-from jsegment._rows import segment_count, segment_cumsum, segment_gather
-from jsegment._segments import Segments
-from jsegment._softmax import segment_log_softmax, segment_logsumexp, segment_softmax
+from jsegment._ops.rows import segment_count, segment_cumsum, segment_gather
+from jsegment._ops.softmax import segment_log_softmax, segment_logsumexp, segment_softmax
+from jsegment._programs.explain import explain
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Segments",
+    "explain",
     "gather_reduce",
     "segment_argmax",
     "segment_argmin",

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 import jsegment
-from jsegment._backends import cuda
-from jsegment._backends.native import UnavailableError
+from jsegment._backends import BACKENDS, cuda
+from jsegment._backends.choice import Route
+from jsegment._backends.protocol import UnavailableError
 from jsegment._check.supervisor import supervise
-from jsegment._lowering import BACKENDS
 
 
 def main(arguments: Sequence[str] = ()) -> int:
@@ -32,10 +32,10 @@ def main(arguments: Sequence[str] = ()) -> int:
 
 
 def _back_end(name: str) -> str:
-    if name not in BACKENDS:
+    if name == "tpu":
         return "xla (there are no kernels for this platform)"
     try:
-        build = BACKENDS[name].load()
+        build = BACKENDS[Route[name]].load()
     except UnavailableError as error:
         return f"xla ({error})"
     if name == "cuda" and not cuda.enabled():

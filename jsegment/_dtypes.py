@@ -1,6 +1,6 @@
 """Facts about dtypes that every layer shares."""
 
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,12 @@ def x64_enabled() -> bool:
     return jax.dtypes.canonicalize_dtype(np.int64) == np.int64
 
 
+@functools.cache
 def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
+@functools.cache
 def is_number(dtype: np.dtype) -> bool:
     """Whether JAX can compute in this dtype. NumPy counts durations and long doubles as numbers."""
     numeric = jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_
@@ -31,6 +33,7 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float32) if is_inexact(dtype) and dtype.itemsize < 4 else dtype
 
 
+@functools.cache
 def floating(dtype: DTypeLike) -> np.dtype:
     """The dtype of a mean, as in `jax.numpy`."""
     dtype = np.dtype(dtype)
@@ -39,14 +42,18 @@ def floating(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
 
 
-def sum_dtype(dtype: DTypeLike, *, scaled: bool) -> np.dtype:
-    """The dtype of a sum, or of a sum that is then divided."""
-    if scaled:
-        return floating(dtype)
+def real_part(dtype: DTypeLike) -> np.dtype:
+    """The dtype of a variance."""
+    return np.dtype(jnp.finfo(floating(dtype)).dtype)
+
+
+def summed(dtype: DTypeLike) -> np.dtype:
+    """The dtype of a sum. That of bools is a count."""
     return jax.dtypes.canonicalize_dtype(int if dtype == np.bool_ else dtype)
 
 
-def bound(dtype: DTypeLike, *, upper: bool, finite: bool = False) -> Any:
+@functools.cache
+def bound(dtype: DTypeLike, *, upper: bool, finite: bool = False) -> np.number:
     """The highest or the lowest value of a dtype."""
     dtype = np.dtype(dtype)
     if dtype == np.bool_:

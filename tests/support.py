@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jsegment
-from jsegment._backends import native
-from jsegment._lowering import BACKENDS
+from jsegment._backends import cpu
+from jsegment._backends.protocol import UnavailableError
 
 ROOT = Path(__file__).parents[1]
 KINDS = ["sum", "mean", "sqrt_n", "prod", "max", "min"]
@@ -24,8 +24,8 @@ FLOATS = [np.float32, np.float64, jnp.bfloat16, np.float16]
 
 def _why_no_kernels():
     try:
-        BACKENDS["cpu"].load()
-    except native.UnavailableError as error:
+        cpu.load()
+    except UnavailableError as error:
         return str(error)
     return ""
 

@@ -1,1 +1,33 @@
-"""The implementations of the primitive: XLA everywhere, and kernels where there are some."""
+"""The back ends, and the choice between them."""
+
+import functools
+import warnings
+
+from jsegment._backends import cpu, cuda, xla, xla_flags
+from jsegment._backends.choice import Choice, Platform, Route, choose
+from jsegment._backends.protocol import Backend, UnavailableError
+from jsegment._backends.spec import Shapes, Spec
+
+BACKENDS: dict[Route, Backend] = {Route.xla: xla, Route.cpu: cpu, Route.cuda: cuda}
+
+
+def decide(spec: Spec, shapes: Shapes, name: str, devices: int, exporting: bool) -> Choice:
+    """`choose`, told what this process has. Kernels are loaded only once they are chosen."""
+    platform = Platform(name, devices, exporting)
+    if name == "cuda" and spec.implementation is None:
+        platform = platform._replace(enabled=cuda.enabled(), repeatable=xla_flags.deterministic())
+    choice = choose(spec, shapes, platform)
+    try:
+        if choice.route not in (Route.xla, Route.refused):
+            BACKENDS[Route[name]].load()
+    except UnavailableError as error:
+        if spec.implementation is None:
+            _warn_once(str(error))
+        return choose(spec, shapes, platform._replace(load_error=str(error)))
+    return choice
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    message = f"jsegment is running on XLA, and not on its faster kernels: {reason}."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -4,20 +4,13 @@ import ctypes
 import importlib.metadata
 import math
 import os
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from jsegment._backends.spec import Factor, Op, Operands, Spec
-from jsegment._dtypes import INT32, accumulator
+from jsegment._backends.protocol import UnavailableError
+from jsegment._backends.spec import Shapes, Spec
 
-FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16, np.float16)))
 LAYOUT_VERSION = 1  # kLayoutVersion in kernels/call.h.
-
-
-class UnavailableError(RuntimeError):
-    """There are no kernels for a platform. The message says why."""
 
 
 def load_library(name: str) -> ctypes.CDLL:
@@ -44,27 +37,7 @@ def load_library(name: str) -> ctypes.CDLL:
     return library
 
 
-def unsupported_dtype(spec: Spec, operands: Operands) -> np.dtype | None:
-    """A dtype in the call that the kernels cannot take, if there is one."""
-    values = [operands.table, operands.weights, operands.segments]
-    probes = [operands.probe, operands.probe_weights, operands.offset]
-    groups = [(spec.dtype, values)]
-    if spec.factor not in (Factor.none, Factor.first):
-        groups.append((operands.center.dtype, probes))
-    if spec.op is Op.rank:
-        groups.append((operands.probe.dtype, []))
-    for result, inputs in groups:
-        if result not in (*FLOATS, INT32):
-            return result
-        for dtype in (value.dtype for value in inputs if value is not None):
-            if dtype != INT32 and (
-                dtype not in FLOATS or accumulator(dtype) != accumulator(result)
-            ):
-                return dtype
-    return None
-
-
-def attributes(spec: Spec, operands: Operands) -> dict[str, Any]:
+def attributes(spec: Spec, operands: Shapes) -> dict[str, np.ndarray | np.float64]:
     """The call's attributes, laid out as `Spec` in kernels/call.h."""
     roles = sum(1 << role for role, value in enumerate(operands) if value is not None)
     kinds = (spec.slot, spec.op, spec.scale, spec.factor, spec.reverse, spec.exclusive)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jsegment._backends.native import UnavailableError
+from jsegment._backends.protocol import UnavailableError
 
 # The versions of CUDA that the kernels work with, newest first. cuCtxGetId came with 12.
 MAJORS = (13, 12)

@@ -16,10 +16,13 @@ the order of the operands.
 import dataclasses
 import enum
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+
+from jsegment._dtypes import is_inexact
 
 Slot = enum.IntEnum("Slot", ["table", "weights", "segments"], start=0)
 Scale = enum.IntEnum("Scale", ["none", "mean", "sqrt_n", "rms"], start=0)  # rms: √(sum / count)
@@ -54,28 +57,52 @@ class Factor(enum.IntEnum):
 SMOOTH_FACTORS = (Factor.deviation, Factor.square, Factor.exp)
 
 
-class Operands(NamedTuple):
-    """Arrays, or their abstract values. `None` is absent."""
+class Shaped(Protocol):
+    """An array, or its abstract value."""
 
-    ids: Any
-    ids_order: Any = None  # The stable sort of `ids`, where it is known.
-    indices: Any = None
-    indices_order: Any = None
-    table: Any = None
-    weights: Any = None
-    segments: Any = None
-    probe: Any = None
-    probe_weights: Any = None
-    center: Any = None
-    offset: Any = None
-    fill: Any = None  # For the elements of the result that get no term, in place of the identity.
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+T = TypeVar("T", covariant=True)
+U = TypeVar("U")
+Roles = tuple[str, ...]  # The names of the operands that a call has.
+
+
+class Operands(NamedTuple, Generic[T]):
+    """`None` is absent."""
+
+    ids: T
+    ids_order: T | None = None  # The stable sort of `ids`, where it is known.
+    indices: T | None = None
+    indices_order: T | None = None
+    table: T | None = None
+    weights: T | None = None
+    segments: T | None = None
+    probe: T | None = None
+    probe_weights: T | None = None
+    center: T | None = None
+    offset: T | None = None
+    fill: T | None = None  # For elements of the result with no term, in place of the identity.
 
     @staticmethod
-    def named(roles: tuple[str, ...], values: Any) -> "Operands":
+    def named(roles: Iterable[str], values: Iterable[U]) -> "Operands[U]":
         return Operands(**dict(zip(roles, values, strict=True)))
 
-    def present(self) -> dict[str, Any]:
+    def present(self) -> dict[str, T]:
         return {role: value for role, value in self._asdict().items() if value is not None}
+
+    def having(self, role: str, value: object) -> "Operands[T]":
+        fields = self._asdict()
+        fields[role] = value
+        return Operands(**fields)
+
+
+Shapes = Operands[Shaped]
+# The operands that have a value for each element of a row.
+BY_COLUMN = frozenset({"table", "segments", "probe", "center", "offset"})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,7 +111,7 @@ class Spec:
 
     slot: Slot
     dtype: np.dtype
-    num_segments: int
+    num_segments: int = 0
     table_rows: int = 0  # Only with indices.
     op: Op = Op.sum
     scale: Scale = Scale.none
@@ -96,19 +123,21 @@ class Spec:
     batch_rank: int = 0
     ids_sorted: bool = False  # Whether the ids are known never to decrease, with any padding last.
     implementation: str | None = None
-    devices: int = 1  # How many XLA may split the call over. It is set at lowering.
+    # `choose` sets these two.
+    devices: int = 1  # How many XLA may split the call over.
+    wide_totals: bool = False  # Whether XLA sums in float64.
 
-    def edges(self, operands: Operands) -> int:
+    def edges(self, operands: Shapes) -> int:
         return operands.ids.shape[self.batch_rank]
 
-    def features(self, operands: Operands) -> tuple[int, ...]:
+    def features(self, operands: Shapes) -> tuple[int, ...]:
         """The shape of one term."""
         for rows in (operands.table, operands.segments, operands.probe):
             if rows is not None:
                 return rows.shape[self.batch_rank + 1 :]
         return ()
 
-    def heads(self, operands: Operands) -> int:
+    def heads(self, operands: Shapes) -> int:
         """How many weights an edge has."""
         if self.slot is Slot.weights:
             return math.prod(self.features(operands)[: self.head_rank])
@@ -117,12 +146,24 @@ class Spec:
                 return math.prod(weights.shape[self.batch_rank + 1 :])
         return 1
 
-    def reduces(self, operands: Operands) -> bool:
+    def reduces(self, operands: Shapes) -> bool:
         """Whether several edges can fall on one row of the result."""
         gathers = operands.indices is not None
         return self.slot is Slot.segments or (self.slot is Slot.table and gathers)
 
-    def shape(self, operands: Operands) -> tuple[int, ...]:
+    def races(self, operands: Shapes) -> bool:
+        """Whether the call could reach atomics whose order changes its bits."""
+        if self.slot is Slot.segments:
+            ordered = self.ids_sorted or operands.ids_order is not None
+        else:
+            ordered = operands.indices_order is not None
+        rounds = self.op in (Op.sum, Op.prod) and is_inexact(self.dtype)
+        return rounds and self.reduces(operands) and not ordered
+
+    def examples(self, operands: Shapes) -> int:
+        return math.prod(self.shape(operands)[: self.batch_rank])
+
+    def shape(self, operands: Shapes) -> tuple[int, ...]:
         """The shape of the result."""
         batch = jnp.broadcast_shapes(
             *(value.shape[: self.batch_rank] for value in operands.present().values())

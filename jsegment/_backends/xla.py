@@ -3,25 +3,42 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
 
 from jsegment._backends import xla_scans, xla_scatter
-from jsegment._backends.spec import Factor, Op, Operands, Slot, Spec
+from jsegment._backends.protocol import Lowered
+from jsegment._backends.spec import Factor, Op, Operands, Shapes, Slot, Spec
 from jsegment._backends.xla_scatter import Groups, align
-from jsegment._dtypes import INT32_MAX, accumulator
+from jsegment._dtypes import INT32_MAX, accumulator, x64_enabled
 
 
-def evaluate(spec: Spec, operands: Operands, *, total_dtype: np.dtype | None = None) -> Array:
-    """Computes the result, with its totals in `total_dtype` if that is given."""
+def load() -> str:
+    return f"JAX {jax.__version__}"
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, shapes: Shapes
+) -> Lowered:
+    def function(*arrays: Array) -> Array:
+        return evaluate(spec, Operands.named(shapes.present(), arrays))
+
+    with jax.enable_x64(spec.wide_totals or x64_enabled()):
+        return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
+
+
+def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
     if spec.batch_rank:
         inner = dataclasses.replace(spec, batch_rank=spec.batch_rank - 1)
         axes = jax.tree.map(lambda value: None if value.shape[0] == 1 else 0, operands)
         squeezed = jax.tree.map(lambda value: value[0] if value.shape[0] == 1 else value, operands)
-        each = functools.partial(evaluate, inner, total_dtype=total_dtype)
+        each = functools.partial(evaluate, inner)
         return jax.vmap(each, (axes,), axis_size=spec.shape(operands)[0])(squeezed)
 
     ids = narrow(operands.ids)
@@ -30,9 +47,9 @@ def evaluate(spec: Spec, operands: Operands, *, total_dtype: np.dtype | None = N
     has_row = None if rows is None else (rows >= 0) & (rows < spec.table_rows)
     live = has_segment if has_row is None else has_segment & has_row
 
-    if spec.op is Op.rank:
+    if spec.op is Op.rank and operands.probe is not None and operands.center is not None:
         return _ranked(operands.probe, jnp.where(live, ids, INT32_MAX), operands.center)
-    terms = _terms(spec, operands, ids, rows, total_dtype or accumulator(spec.dtype))
+    terms = _terms(spec, operands, ids, rows)
     # A scatter drops what is outside its own range. Given `live`, XLA would hold that in memory.
     if spec.slot is Slot.segments and spec.ids_sorted:
         # Padding goes last, and an edge with no row keeps its place, so that the order holds.
@@ -86,9 +103,8 @@ def _weigh(values: Array, weights: Array | None) -> Array:
     return values if weights is None else values * align(weights.astype(values.dtype), values)
 
 
-def _terms(
-    spec: Spec, operands: Operands, ids: Array, rows: Array | None, dtype: np.dtype
-) -> Array:
+def _terms(spec: Spec, operands: Operands[Array], ids: Array, rows: Array | None) -> Array:
+    dtype = np.dtype(np.float64) if spec.wide_totals else accumulator(spec.dtype)
     shape = ids.shape + spec.features(operands)
     factors = [
         _take(values, index).astype(dtype)
@@ -97,12 +113,12 @@ def _terms(
     ]
     terms = functools.reduce(jnp.multiply, factors or [jnp.ones(shape, dtype)])
     terms = _weigh(terms, operands.weights)
-    if spec.factor is Factor.none:
+    if operands.center is None:
         return terms
 
     center = _take(operands.center, ids)
     position = jax.lax.broadcasted_iota(np.int32, shape, 0)
-    if spec.factor is Factor.first:
+    if operands.probe is None:  # Factor.first
         return jnp.where(position == center, terms, 0)
     x = _weigh(_take(operands.probe, rows).astype(center.dtype), operands.probe_weights)
     if spec.factor in (Factor.tie, Factor.position):

@@ -5,15 +5,17 @@ Padding rows scan among themselves, and the caller discards their results.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-Combine = Callable[[Any, Any], Any]
-Scan = Callable[[Any, Array], Any]
+Rows = TypeVar("Rows")  # An array, or a tuple of arrays that are scanned together.
+Unit = int | tuple[int, int]  # The identity of each.
+Combine = Callable[[Rows, Rows], Rows]
+Scan = Callable[[Rows, Array], Rows]
 
 
 class Blocks(NamedTuple):
@@ -50,14 +52,14 @@ def others(x: Array, ids: Array, blocks: Blocks) -> Array:
 
 
 def _in_blocks(
-    combine: Combine,
-    identity: Any,
-    within: Scan,
-    across: Scan,
-    x: Any,
+    combine: Combine[Rows],
+    identity: Unit,
+    within: Scan[Rows],
+    across: Scan[Rows],
+    x: Rows,
     ids: Array,
     blocks: Blocks | None,
-) -> Any:
+) -> Rows:
     """Scans `within` each block, and joins to that the scan `across` the blocks' totals."""
     rows = ids.shape[0]
     if rows == 0:
@@ -71,7 +73,7 @@ def _in_blocks(
     ):
         return _in_order(within, x, ids)
 
-    def totals(x: Any, ids: Array) -> Any:
+    def totals(x: Rows, ids: Array) -> Rows:
         x, ids, _ = _sorted(x, ids)
         running = _scan(combine, identity, x, ids, reverse=False, exclusive=False)
         ids = ids.ravel()
@@ -83,7 +85,7 @@ def _in_blocks(
 
         return jax.tree.map(place, running, identity)
 
-    def finish(x: Any, ids: Array, carried: Any) -> Any:
+    def finish(x: Rows, ids: Array, carried: Rows) -> Rows:
         carried = jax.tree.map(lambda leaf: leaf.at[ids].get(mode="clip"), carried)
         return combine(carried, _in_order(within, x, ids))
 
@@ -94,41 +96,41 @@ def _in_blocks(
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), result)
 
 
-def _sorted(x: Any, ids: Array) -> tuple[Any, Array, Array]:
+def _sorted(x: Rows, ids: Array) -> tuple[Rows, Array, Array]:
     ids, order = lax.sort_key_val(ids, lax.iota(np.int32, ids.shape[0]))
     ids = jnp.expand_dims(ids, range(1, jax.tree.leaves(x)[0].ndim))
     return jax.tree.map(lambda leaf: leaf[order], x), ids, order
 
 
-def _in_order(scan: Scan, x: Any, ids: Array) -> Any:
+def _in_order(scan: Scan[Rows], x: Rows, ids: Array) -> Rows:
     x, ids, order = _sorted(x, ids)
     return jax.tree.map(
         lambda leaf: jnp.zeros_like(leaf).at[order].set(leaf, unique_indices=True), scan(x, ids)
     )
 
 
-def _around(combine: Combine, identity: Any, x: Any, ids: Array) -> Any:
+def _around(combine: Combine[Rows], identity: Unit, x: Rows, ids: Array) -> Rows:
     before = _scan(combine, identity, x, ids, reverse=False, exclusive=True)
     return combine(before, _scan(combine, identity, x, ids, reverse=True, exclusive=True))
 
 
 def _scan(
-    combine: Combine, identity: Any, x: Any, ids: Array, *, reverse: bool, exclusive: bool
-) -> Any:
+    combine: Combine[Rows], identity: Unit, x: Rows, ids: Array, *, reverse: bool, exclusive: bool
+) -> Rows:
     rows = ids.shape[0]
     position = lax.broadcasted_iota(np.int32, ids.shape, 0)
 
-    def keep(where: Array, x: Any) -> Any:
+    def keep(where: Array, x: Rows) -> Rows:
         return jax.tree.map(lambda leaf, unit: jnp.where(where, leaf, unit), x, identity)
 
-    def earlier(x: Any, distance: Any) -> Any:
+    def earlier(x: Rows, distance: Array | np.ndarray | int) -> Rows:
         """The row that comes `distance` before each in the scan, if it is of the same segment."""
         shift = -distance if reverse else distance
         source = position - shift
         same = (source >= 0) & (source < rows) & (jnp.roll(ids, shift, 0) == ids)
         return keep(same, jax.tree.map(lambda leaf: jnp.roll(leaf, shift, 0), x))
 
-    def step(a: tuple[Array, Any], b: tuple[Array, Any]) -> tuple[Array, Any]:
+    def step(a: tuple[Array, Rows], b: tuple[Array, Rows]) -> tuple[Array, Rows]:
         # Selecting before combining keeps one segment's NaN out of another's derivatives.
         return b[0], combine(keep(a[0] == b[0], a[1]), b[1])
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 
 from jsegment._backends import cuda
-from jsegment._backends.native import UnavailableError
+from jsegment._backends.protocol import UnavailableError
 from jsegment._check import measure
 from jsegment._check.cases import CASES, RACES, Case, Race
 from jsegment._check.supervisor import FAILED, PASSED

@@ -1,7 +1,7 @@
 """Elementwise arithmetic."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsegment._dtypes import accumulator, floating, is_inexact, sum_dtype
-from jsegment._ids import is_concrete
+from jsegment._dtypes import accumulator, floating, is_inexact, summed
+from jsegment._frontend.arrays import is_concrete
 from jsegment.nd4j._inputs import (
     broadcast_shape,
     check_shape,
@@ -21,16 +21,14 @@ from jsegment.nd4j._inputs import (
     scalar,
 )
 
-_numeric = functools.partial(sum_dtype, scaled=False)
 
-
-def _broadcast(x: Any, y: Any) -> tuple[Array, Array]:
-    x, y = promoted({"x": x, "y": y}, _numeric)
+def _broadcast(x: object, y: object) -> tuple[Array, Array]:
+    x, y = promoted({"x": x, "y": y}, summed)
     shape = broadcast_shape(x, y)
     return jnp.broadcast_to(x, shape), jnp.broadcast_to(y, shape)
 
 
-def _alike(named: dict[str, Any], adjust: Any) -> list[Array]:
+def _alike(named: dict[str, object], adjust: Callable[[np.dtype], np.dtype]) -> list[Array]:
     """Arrays of one dtype, for the ops that do not broadcast."""
     arrays = promoted(named, adjust)
     for name, given in zip(named, arrays, strict=True):
@@ -38,7 +36,7 @@ def _alike(named: dict[str, Any], adjust: Any) -> list[Array]:
     return arrays
 
 
-def _refuse_integer_zero(divisor: Any, name: str, dtype: np.dtype) -> None:
+def _refuse_integer_zero(divisor: object, name: str, dtype: np.dtype) -> None:
     given = real(divisor, name)
     if not is_inexact(dtype) and is_concrete(given) and not np.asarray(given).all():
         raise ValueError(
@@ -48,7 +46,7 @@ def _refuse_integer_zero(divisor: Any, name: str, dtype: np.dtype) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _unless_zero(divide: Any, dividend: Array, divisor: Array) -> Array:
+def _unless_zero(divide: Callable[[Array, Array], Array], dividend: Array, divisor: Array) -> Array:
     # Both operands are replaced, since the gradient of the branch not taken is computed too.
     zero = divisor == 0
     return divide(jnp.where(zero, 0, dividend), jnp.where(zero, 1, divisor))
@@ -60,7 +58,7 @@ def _quotient(dividend: Array, divisor: Array) -> Array:
     return _unless_zero(lax.div, dividend, divisor)
 
 
-def _add_scaled(base: Array, step: Array, factor: Any, name: str) -> Array:
+def _add_scaled(base: Array, step: Array, factor: object, name: str) -> Array:
     wide = accumulator(base.dtype)
     scale = convert(scalar(factor, name), name, wide)
     return (base.astype(wide) + scale * step.astype(wide)).astype(base.dtype)
@@ -136,7 +134,7 @@ def reversemod(x: ArrayLike, y: ArrayLike) -> Array:
 
 def square(x: ArrayLike) -> Array:
     """`x * x`."""
-    return jnp.square(*promoted({"x": x}, _numeric))
+    return jnp.square(*promoted({"x": x}, summed))
 
 
 def axpy(x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
@@ -163,7 +161,7 @@ def clipbyvalue(x: ArrayLike, *, left: ArrayLike, right: ArrayLike) -> Array:
 
 def mergeadd(*arrays: ArrayLike) -> Array:
     """The elementwise sum of arrays of one shape."""
-    terms = _alike(numbered(arrays, "mergeadd"), _numeric)
+    terms = _alike(numbered(arrays, "mergeadd"), summed)
     return _total(terms).astype(terms[0].dtype)
 
 

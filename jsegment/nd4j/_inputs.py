@@ -1,32 +1,30 @@
 """Checks the arrays that the ops take, and brings them to one dtype."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsegment import _ids
 from jsegment._dtypes import INT32_MAX, floating, is_inexact, is_number
-from jsegment._ids import HostOrDevice
+from jsegment._frontend.arrays import HostOrDevice, as_array, is_concrete
 
 
 def is_real(dtype: np.dtype) -> bool:
     return is_number(dtype) and dtype.kind != "c"
 
 
-def real(value: Any, name: str, wanted: str = "real numbers of at most 64 bits") -> HostOrDevice:
+def real(value: object, name: str, wanted: str = "real numbers of at most 64 bits") -> HostOrDevice:
     """An array of real numbers. Host values stay there, where they can be checked under `jit`."""
-    given = _ids.as_array(value, name)
+    given = as_array(value, name)
     if not is_real(given.dtype):
         held = repr(value) if given.ndim == 0 else f"an array of dtype {given.dtype}"
         raise TypeError(f"{name} is {held}. Pass {wanted}.")
     return given
 
 
-def scalar(value: Any, name: str) -> HostOrDevice:
+def scalar(value: object, name: str) -> HostOrDevice:
     """An array of rank 0. To libnd4j, any array of one element is a scalar."""
     given = real(value, name)
     if given.size != 1:
@@ -37,7 +35,7 @@ def scalar(value: Any, name: str) -> HostOrDevice:
 def convert(given: HostOrDevice, name: str, dtype: np.dtype) -> Array:
     """`given` in `dtype`. Concrete values that an integer dtype would alter are refused."""
     with np.errstate(all="ignore"):
-        if not (is_inexact(dtype) or np.can_cast(given.dtype, dtype)) and _ids.is_concrete(given):
+        if not (is_inexact(dtype) or np.can_cast(given.dtype, dtype)) and is_concrete(given):
             host = np.asarray(given)
             if (altered := host.astype(dtype) != host).any():
                 raise ValueError(
@@ -47,7 +45,7 @@ def convert(given: HostOrDevice, name: str, dtype: np.dtype) -> Array:
         return jnp.asarray(given.astype(dtype))
 
 
-def common_dtype(named: dict[str, Any]) -> np.dtype:
+def common_dtype(named: Mapping[str, object]) -> np.dtype:
     """By JAX's standard rules, whatever rules are set: libnd4j's ops take mixed dtypes."""
     # A Python number takes on the dtype of the others, which it would not do as a NumPy array.
     values = [v if type(v) in (int, float) else real(v, name) for name, v in named.items()]
@@ -55,21 +53,23 @@ def common_dtype(named: dict[str, Any]) -> np.dtype:
         return jnp.result_type(*values)
 
 
-def promoted(named: dict[str, Any], adjust: Callable[[np.dtype], Any] = np.dtype) -> list[Array]:
+def promoted(
+    named: dict[str, object], adjust: Callable[[np.dtype], np.dtype] = np.dtype
+) -> list[Array]:
     """The values as arrays of their common dtype, or of what `adjust` makes of it."""
     dtype = adjust(common_dtype(named))
     return [convert(real(value, name), name, dtype) for name, value in named.items()]
 
 
-def array(value: Any, name: str) -> Array:
+def array(value: object, name: str) -> Array:
     return promoted({name: value})[0]
 
 
-def floats(**named: Any) -> list[Array]:
+def floats(**named: object) -> list[Array]:
     return promoted(named, floating)
 
 
-def numbered(arrays: tuple[Any, ...], op: str) -> dict[str, Any]:
+def numbered(arrays: tuple[object, ...], op: str) -> dict[str, object]:
     """Names for the inputs of an op that takes any number of them."""
     if not arrays:
         raise ValueError(f"{op} was given no arrays. Pass at least one.")
@@ -102,12 +102,12 @@ def broadcast_shape(x: HostOrDevice, y: HostOrDevice) -> tuple[int, ...]:
         ) from None
 
 
-def whole_ids(value: Any, name: str) -> HostOrDevice:
+def whole_ids(value: object, name: str) -> HostOrDevice:
     """Ids as integers. libnd4j also takes floats."""
-    ids = _ids.as_array(value, name)
+    ids = as_array(value, name)
     if not jnp.issubdtype(ids.dtype, jnp.floating):
         return ids
-    if not _ids.is_concrete(ids):
+    if not is_concrete(ids):
         # A traced id that is not whole cannot be refused. It is padding, like one past the bound.
         ids = jax.lax.stop_gradient(ids)
         return jnp.where(ids == jnp.round(ids), ids, -1).astype(np.int32)

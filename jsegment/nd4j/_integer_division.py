@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jsegment._backends.xla_scatter import align
 from jsegment._dtypes import bound
-from jsegment._reductions import unsorted_segment_sum
+from jsegment._ops.reductions import unsorted_segment_sum
 
 
 class _Sum(NamedTuple):

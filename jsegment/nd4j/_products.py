@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +34,7 @@ def tensormmul(a: ArrayLike, b: ArrayLike, *, axes_a: Ints, axes_b: Ints) -> Arr
     return jnp.tensordot(a, b, (of_a, of_b))
 
 
-def _searched_axes(x: Array, axis: Any) -> tuple[int, ...]:
+def _searched_axes(x: Array, axis: object) -> tuple[int, ...]:
     # libnd4j's graphs spell "every axis" as no axes, or as the largest int.
     if axis is None or read_ints(axis, "axis") in [(), (INT32_MAX,)]:
         return tuple(range(x.ndim))
@@ -51,7 +50,7 @@ def _place(find: Callable[..., Array], x: Array, axes: tuple[int, ...]) -> Array
     return jnp.expand_dims(find(rows, axis=-1), axes)
 
 
-def _extreme(find: Callable[..., Array], x: Any, axis: Any, keepdims: bool) -> Array:
+def _extreme(find: Callable[..., Array], x: object, axis: object, keepdims: bool) -> Array:
     x = array(x, "x")
     axes = _searched_axes(x, axis)
     if any(x.shape[axis] == 0 for axis in axes):

@@ -5,7 +5,7 @@ and bias `[gate, unit]`.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jsegment.nd4j._inputs import check_rank, check_shape, floats
 Gradients = tuple[Array, Array, Array, Array]
 
 
-def _checked(both_ways: bool, mask: Any, **named: Any) -> dict[str, Array]:
+def _checked(both_ways: bool, mask: object, **named: object) -> dict[str, Array]:
     if mask is not None:
         named["mask"] = mask
     arrays = dict(zip(named, floats(**named), strict=True))
@@ -188,7 +188,7 @@ def sru_bi(
     return _forward(_checked(True, mask, x=x, weights=weights, bias=bias, init=init), True)
 
 
-def _gradients(both_ways: bool, *inputs: Any, mask: Any) -> Gradients:
+def _gradients(both_ways: bool, *inputs: object, mask: object) -> Gradients:
     names = "x", "weights", "bias", "init", "state", "grad_last_state", "grad_output"
     return _backward(_checked(both_ways, mask, **dict(zip(names, inputs, strict=True))), both_ways)
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,40 +9,48 @@ from jax import Array
 from jax.typing import ArrayLike
 
 import jsegment
-from jsegment._arguments import check_rows, edges_for, values
 from jsegment._dtypes import floating, is_inexact
+from jsegment._frontend.arrays import HostOrDevice, values
+from jsegment._frontend.canonical import check_rows
+from jsegment._frontend.segments import read_ids
 from jsegment.nd4j._inputs import array, whole_ids
 from jsegment.nd4j._integer_division import integer_mean, integer_sqrt_n
 
 Reduction = Callable[..., Array]
+_SORTED = (
+    jsegment.segment_max,
+    jsegment.segment_mean,
+    jsegment.segment_min,
+    jsegment.segment_prod,
+    jsegment.segment_sum,
+)
+_OF_INTEGERS: dict[Reduction, Reduction] = {
+    jsegment.segment_mean: integer_mean,
+    jsegment.unsorted_segment_mean: integer_mean,
+    jsegment.unsorted_segment_sqrt_n: integer_sqrt_n,
+}
 
 
 def _prepare(
-    op: Reduction, data: Any, segment_ids: Any, num_segments: int | None, *, check_order: bool
-) -> tuple[Array, Any, int]:
+    data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None, sorted_op: str | None = None
+) -> tuple[Array, HostOrDevice, int]:
     """Checks ids while they are concrete, which inside a `custom_vjp` they may not be."""
-    data, _ = values(data, "data")
-    ordered = check_order and not op.__name__.startswith("unsorted")
-    edges = edges_for(
-        whole_ids(segment_ids, "segment_ids"),
-        num_segments,
-        functools.partial(check_rows, data.shape, 0),
-        validate=True,
-        implementation=None,
-        sorted_op=op.__name__ if ordered else None,
-    )
-    return jnp.asarray(data), edges.ids, edges.num_segments
+    rows, _ = values(data, "data")
+    check_shape = functools.partial(check_rows, rows.shape, 0)
+    whole = whole_ids(segment_ids, "segment_ids")
+    ids = read_ids(whole, num_segments, True, check_shape, sorted_op=sorted_op)
+    return jnp.asarray(rows), ids.array, ids.bound
 
 
-def _in_own_dtype(op: Reduction, num_segments: int, data: Array, ids: Array) -> Array:
-    if op.__name__.endswith("mean") and not is_inexact(data.dtype):
-        return integer_mean(data, ids, num_segments)
-    if op.__name__.endswith("sqrt_n") and not is_inexact(data.dtype):
-        return integer_sqrt_n(data, ids, num_segments)
+def _in_own_dtype(op: Reduction, num_segments: int, data: Array, ids: ArrayLike) -> Array:
+    if op in _OF_INTEGERS and not is_inexact(data.dtype):
+        return _OF_INTEGERS[op](data, ids, num_segments)
     return op(data, ids, num_segments, validate=False).astype(data.dtype)
 
 
-def _gradient(op: Reduction, num_segments: int, data: Array, ids: Array, grad_out: Array) -> Array:
+def _gradient(
+    op: Reduction, num_segments: int, data: Array, ids: ArrayLike, grad_out: Array
+) -> Array:
     _, pull_back = jax.vjp(lambda x: op(x, ids, num_segments, validate=False), data)
     return pull_back(grad_out)[0]
 
@@ -55,18 +62,26 @@ _differentiable.defvjp(
 )
 
 
-def _forward(op: Reduction, data: Any, segment_ids: Any, num_segments: int | None) -> Array:
-    data, ids, size = _prepare(op, data, segment_ids, num_segments, check_order=True)
+def _forward(
+    op: Reduction, data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None
+) -> Array:
+    data, ids, size = _prepare(
+        data, segment_ids, num_segments, op.__name__ if op in _SORTED else None
+    )
     return (_differentiable if is_inexact(data.dtype) else _in_own_dtype)(op, size, data, ids)
 
 
 def _backward(
-    op: Reduction, data: Any, segment_ids: Any, grad_out: Any, num_segments: int | None = None
+    op: Reduction,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    grad_out: ArrayLike,
+    num_segments: int | None = None,
 ) -> tuple[Array, Array]:
     grad_out, grad_dtype = values(grad_out, "grad_out")
     if num_segments is None:
         num_segments = grad_out.shape[0]
-    data, ids, size = _prepare(op, data, segment_ids, num_segments, check_order=False)
+    data, ids, size = _prepare(data, segment_ids, num_segments)
     if grad_out.shape != (expected := (size, *data.shape[ids.ndim :])):
         raise ValueError(
             f"grad_out has shape {grad_out.shape}, but the result of {op.__name__} has shape "

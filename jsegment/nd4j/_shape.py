@@ -1,7 +1,6 @@
 """Ops that make arrays, or move their elements about."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jsegment import _ids
 from jsegment._backends.xla import narrow
 from jsegment._dtypes import accumulator, is_inexact
+from jsegment._frontend.ids import check_size, integers, safe
 from jsegment.nd4j._inputs import (
     array,
     broadcast_shape,
@@ -92,20 +91,20 @@ def fill_as(x: ArrayLike, value: ArrayLike) -> Array:
     return jnp.broadcast_to(convert(scalar(value, "value"), "value", x.dtype), x.shape)
 
 
-def _finite(value: Any, name: str) -> Any:
+def _finite(value: object, name: str) -> float:
     number = scalar(concrete(value, name, "a number"), name).item()
     if not math.isfinite(number):
         raise ValueError(f"{name} is {number}. Pass a finite number.")
     return number
 
 
-def _count_steps(start: Any, limit: Any, delta: Any) -> int:
+def _count_steps(start: float, limit: float, delta: float) -> int:
     if delta == 0 or (start != limit and (start < limit) != (delta > 0)):
         raise ValueError(
             f"delta is {delta}, which does not lead from start {start} to limit {limit}. "
             "Pass a delta with the sign of limit - start."
         )
-    _ids.check_size((limit - start) / delta, "The length, (limit - start) / delta,")
+    check_size((limit - start) / delta, "The length, (limit - start) / delta,")
     steps = (limit - start) // delta
     # Rounding the quotient up would take in the limit itself, as np.arange(1, 1.3, 0.1) does.
     reached = start + steps * delta
@@ -158,16 +157,16 @@ def onehot(
     >>> nd4j.onehot([2, -1], 3).tolist()
     [[0.0, 0.0, 1.0], [0.0, 0.0, 0.0]]
     """
-    ids = _ids.integers(whole_ids(real(indices, "indices"), "indices"), "indices")
+    ids = integers(whole_ids(real(indices, "indices"), "indices"), "indices")
     depth = read_int(depth, "depth", least=1)
-    _ids.check_size(depth, "depth")
+    check_size(depth, "depth")
     axis, result = read_axis(axis, ids.ndim + 1), read_dtype(dtype)
     on, off = convert(scalar(on, "on"), "on", result), convert(scalar(off, "off"), "off", result)
-    hot = jax.nn.one_hot(narrow(jnp.asarray(_ids.safe(ids))), depth, dtype=bool, axis=axis)
+    hot = jax.nn.one_hot(narrow(jnp.asarray(safe(ids))), depth, dtype=bool, axis=axis)
     return jnp.where(hot, on, off)
 
 
-def expose(*values: Any) -> tuple[Any, ...]:
+def expose(*values: object) -> tuple[object, ...]:
     """Its arguments, unchanged, as a tuple. They may be arrays or lists of arrays."""
     return values
 

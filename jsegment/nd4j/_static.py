@@ -1,14 +1,13 @@
 """Reads the arguments that decide a shape or a dtype, which must be known while tracing."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jsegment._ids import is_concrete
+from jsegment._frontend.arrays import is_concrete
 from jsegment.nd4j._inputs import is_real, real, scalar
 
 Ints = ArrayLike | Sequence[int]
@@ -30,7 +29,7 @@ _DTYPE_CODES = {
 }
 
 
-def concrete(value: Any, name: str, wanted: str) -> np.ndarray:
+def concrete(value: object, name: str, wanted: str) -> np.ndarray:
     given = real(value, name, wanted)
     if not is_concrete(given):
         raise TypeError(
@@ -40,7 +39,7 @@ def concrete(value: Any, name: str, wanted: str) -> np.ndarray:
     return np.asarray(given)
 
 
-def read_ints(value: Any, name: str, *, least: int | None = None) -> tuple[int, ...]:
+def read_ints(value: object, name: str, *, least: int | None = None) -> tuple[int, ...]:
     """Whole numbers from an array of any shape and dtype, as libnd4j reads them."""
     numbers = concrete(value, name, "whole numbers").ravel().tolist()
     if any(isinstance(number, bool) or not float(number).is_integer() for number in numbers):
@@ -50,12 +49,12 @@ def read_ints(value: Any, name: str, *, least: int | None = None) -> tuple[int, 
     return tuple(map(int, numbers))
 
 
-def read_int(value: Any, name: str, *, least: int | None = None) -> int:
+def read_int(value: object, name: str, *, least: int | None = None) -> int:
     scalar(concrete(value, name, "an int"), name)
     return read_ints(value, name, least=least)[0]
 
 
-def read_axes(value: Any, name: str, rank: int) -> tuple[int, ...]:
+def read_axes(value: object, name: str, rank: int) -> tuple[int, ...]:
     """Distinct axes, counted from the front, in the order given. `None` is no axes."""
     axes = () if value is None else read_ints(value, name)
     if not all(-rank <= axis < rank for axis in axes):
@@ -67,22 +66,20 @@ def read_axes(value: Any, name: str, rank: int) -> tuple[int, ...]:
     return axes
 
 
-def read_axis(value: Any, rank: int) -> int:
+def read_axis(value: object, rank: int) -> int:
     return read_axes(read_int(value, "axis"), "axis", rank)[0]
 
 
-def read_flag(value: Any, name: str) -> bool:
+def read_flag(value: object, name: str) -> bool:
     flag = scalar(concrete(value, name, "True or False"), name)
     if flag not in (0, 1):
         raise ValueError(f"{name} is {value!r}. Pass True or False.")
     return bool(flag)
 
 
-def read_dtype(value: Any) -> np.dtype:
+def read_dtype(value: DTypeLike | int) -> np.dtype:
     """A dtype, or libnd4j's number for one. Without x64, 64 bits narrow to 32, as inputs do."""
-    spelled = value
-    if isinstance(value, int | np.integer):
-        spelled = _DTYPE_CODES.get(int(value))
+    spelled = _DTYPE_CODES.get(int(value)) if isinstance(value, int | np.integer) else value
     try:
         if spelled is not None and is_real(jnp.dtype(spelled)):
             return jax.dtypes.canonicalize_dtype(jnp.dtype(spelled))

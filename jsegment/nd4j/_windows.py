@@ -1,7 +1,7 @@
 """The geometry of a window that slides over images."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ class Sweep(NamedTuple):
     positions: int
 
 
-def _pair(value: Any, name: str, least: int) -> tuple[int, int]:
+def _pair(value: object, name: str, least: int) -> tuple[int, int]:
     sizes = read_ints(value, name, least=least)
     if len(sizes) not in (1, 2):
         raise ValueError(f"{name} is {value!r}. Pass an int, or a pair (height, width).")
@@ -28,7 +28,12 @@ def _pair(value: Any, name: str, least: int) -> tuple[int, int]:
 
 
 def plan_sweeps(
-    image: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any, same_mode: Any
+    image: tuple[int, ...],
+    kernel: object,
+    stride: object,
+    padding: object,
+    dilation: object,
+    same_mode: object,
 ) -> tuple[Sweep, ...]:
     """The sweeps down and across an image. In same mode, no `padding` centres the windows."""
     same = read_flag(same_mode, "same_mode")

@@ -17,7 +17,6 @@ namespace jsegment {
 template <class Combine, class A>
 struct Accumulators {
   static constexpr bool kSpills = std::is_same_v<Combine, Sum> && std::is_same_v<A, float>;
-  static constexpr int kNarrow = 16;
 
   A* totals;
   uint8_t* ticks;  // Terms in this lap, plus kLap if there was an earlier one.

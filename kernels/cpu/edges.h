@@ -5,11 +5,9 @@
 #include <vector>
 
 #include "call.h"
+#include "cpu/tuning.h"
 
 namespace jsegment {
-
-constexpr int kBlock = 1024;  // Edges in a block.
-constexpr int kAhead = 32;    // Entries past the end of an Index that may be read, to prefetch.
 
 // Some rows of a matrix: first + list[i], for i from 0.
 struct Index {

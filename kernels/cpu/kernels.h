@@ -3,11 +3,9 @@
 
 #include "call.h"
 #include "cpu/pool.h"
+#include "cpu/tuning.h"
 
 namespace jsegment {
-
-// Elements that are worth a task of their own.
-constexpr int64_t kTaskElements = 1 << 16;
 
 void run(const Call& call, Pool& pool);
 

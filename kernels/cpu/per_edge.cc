@@ -10,9 +10,8 @@ namespace {
 // Calls body(range of edges, their Block), in parallel.
 template <class Body>
 void for_blocks(const Job& job, Pool& pool, const Body& body) {
-  // Tasks that share a fresh huge page would wait for each other's fault.
-  const int64_t step =
-      std::max({int64_t{16}, kTaskElements / job.width, job.edges / (8 * pool.threads())});
+  const int64_t step = std::max({kFewestTaskEdges, kTaskElements / job.width,
+                                 job.edges / (kTasksPerThread * pool.threads())});
   pool.for_ranges(job.edges, step, [&](int64_t begin, int64_t end) {
     EdgeReader reader(job);
     for (int64_t at = begin; at < end; at += kBlock) {

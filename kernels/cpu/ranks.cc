@@ -63,7 +63,8 @@ void select_ranks(const Job& job, Pool& pool) {
   for_edges(job, [&](int64_t edge, int64_t segment) { order[start[segment + 1]++] = edge; });
 
   constexpr int64_t kColumns = 16;
-  const int64_t step = kTaskElements / 16 * job.num_segments / (job.edges * job.width) + 1;
+  const int64_t step =
+      kTaskElements / kSelectionCost * job.num_segments / (job.edges * job.width) + 1;
   pool.for_ranges(job.num_segments, step, [&](int64_t begin, int64_t end) {
     std::vector<Item<A>> items;
     for (int64_t segment = begin; segment < end; ++segment) {

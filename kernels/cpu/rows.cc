@@ -141,8 +141,7 @@ void Output<A>::fill(Range rows) const {
 template <class A>
 void Output<A>::fill_around(Range range, Index rows, int size) const {
   if (range.size() == size) return;
-  // To write a short row twice costs less than to find the gaps.
-  if (width_ <= 32) return fill(range);
+  if (width_ <= kRefilledWidth) return fill(range);
   for (int i = 0; i <= size; ++i) {
     const Range gap{i ? rows[i - 1] + 1 : range.begin, i < size ? rows[i] : range.end};
     if (gap.size() > 0) fill(gap);

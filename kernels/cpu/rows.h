@@ -7,9 +7,6 @@
 
 namespace jsegment {
 
-constexpr int kPanel = 512;      // Columns in a job.
-constexpr int kElements = 2048;  // Elements in a buffer.
-
 // The slack lets a loop read whole vectors past the last element.
 template <class A>
 struct alignas(64) Buffer {

@@ -10,8 +10,8 @@ namespace {
 // The end of each run is a mispredicted branch, which a few narrow rows do not repay. A scatter has
 // none, but shares its work among threads less well.
 bool has_short_runs(const Job& job) {
-  return job.width <= 16 && job.edges * job.width <= kTaskElements &&
-         job.edges <= 8 * job.groups() && job.groups() <= job.edges;
+  return job.width <= kNarrow && job.edges * job.width <= kTaskElements &&
+         job.edges <= kShortRun * job.groups() && job.groups() <= job.edges;
 }
 
 // The range errors of float32 totals that need not be errors of the result: a scale brings a large
@@ -72,11 +72,13 @@ void run(const Call& call, Pool& pool) {
   };
   // Threads share out the jobs or the work inside each. The bits are the same either way.
   const int64_t elements = (first.edges + first.groups()) * width;
-  if (elements > 16 * kTaskElements && jobs < 4 * pool.threads()) return run_jobs(0, jobs, pool);
-  pool.for_ranges(jobs, kTaskElements / (elements + 256) + 1, [&](int64_t begin, int64_t end) {
-    Pool caller;
-    run_jobs(begin, end, caller);
-  });
+  if (elements > kLargeJob && jobs < kJobsPerThread * pool.threads())
+    return run_jobs(0, jobs, pool);
+  pool.for_ranges(jobs, kTaskElements / (elements + kJobOverhead) + 1,
+                  [&](int64_t begin, int64_t end) {
+                    Pool caller;
+                    run_jobs(begin, end, caller);
+                  });
 }
 
 }  // namespace jsegment

@@ -8,10 +8,6 @@
 
 namespace jsegment {
 
-// A long run is reduced in pieces, which keeps the chain of roundings short.
-constexpr int kPiece = 32;
-static_assert(kPiece + kBlock / kPiece <= kLap);
-
 // Rows of more than K - 2 and at most K vectors of N columns. A vector that would pass the end of
 // the row is moved back and overlaps its neighbour, so that no width needs a mask.
 template <class Combine, class T, bool kWeighted, int N, int K, class A>
@@ -34,8 +30,7 @@ void reduce_in_registers(const Terms<A> terms, int width, const int32_t* start, 
       const auto add_rows = [&](auto weigh) JSEGMENT_LAMBDA {
         for (; i < stop; ++i) {
           constexpr int kBytes = K * N * sizeof(T);
-          // The processor follows a stream of long rows better than it follows so many hints.
-          if (kBytes < 256 || !terms.consecutive)
+          if (kBytes < kStreamedRowBytes || !terms.consecutive)
             prefetch(data, terms.template ahead<T>(i), kBytes);
           const T* row = data + terms.list[i] * terms.stride;
           unrolled<K>([&](int k) JSEGMENT_LAMBDA {

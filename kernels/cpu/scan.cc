@@ -109,7 +109,7 @@ void with_states(const Job& job, Pool& pool, const Body& body) {
 template <class A>
 void scan_rows(const Job& job, Pool& pool) {
   const Output<A> output(job);
-  pool.for_ranges(job.edges, 16 * kTaskElements, [&](int64_t begin, int64_t end) {
+  pool.for_ranges(job.edges, kLargeJob, [&](int64_t begin, int64_t end) {
     EdgeReader reader(job);
     for (int64_t at = begin; at < end; at += kBlock) {
       const Block block = reader.read(at, end);

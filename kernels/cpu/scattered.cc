@@ -11,19 +11,16 @@
 namespace jsegment {
 namespace {
 
-constexpr int64_t kMostParts = 16;
-
 int64_t count_parts(const Job& job) {
   // A product is taken in row order, since another order overflows at other places.
   if (job.op == Op::kProd) return 1;
-  // Each owner keeps only its own share of the totals in cache, but skips rows as it reads. That
-  // costs nothing if they are very wide, and otherwise pays once the totals fill the last cache.
-  const int64_t totals = job.groups() * job.width;
-  if (job.width >= 256 ? totals > (1 << 18) : job.width >= 64 && totals > (1 << 21)) return 1;
-  // A part costs a pass over all the groups, which takes many edges for each group to repay.
+  for (const auto [width, totals] : kOwnerThresholds) {
+    if (job.width >= width && job.groups() * job.width > totals) return 1;
+  }
   const int64_t per_group = job.edges / job.groups();
   const int64_t affordable =
-      std::min(per_group < 4 ? 1 : 2 + per_group / 16, job.edges * job.width / (2 * kTaskElements));
+      std::min(per_group < kEdgesForParts ? 1 : 2 + per_group / kEdgesPerPart,
+               job.edges * job.width / (2 * kTaskElements));
   int64_t parts = 1;
   while (2 * parts <= std::min(affordable, kMostParts)) parts *= 2;
   return parts;
@@ -44,7 +41,8 @@ class Scatter {
         direct_(in_place<A>(job[kOut], Index::from(0), job.width)),
         fills_(job[kFill] && bit_cast<Bits>(output_.fill_value()) !=
                                  bit_cast<Bits>(Combine::template kIdentity<A>)),
-        prefilled_(direct_ && fills_ && job.scale == Scale::kNone && job.groups() > 2 * job.edges),
+        prefilled_(direct_ && fills_ && job.scale == Scale::kNone &&
+                   job.groups() > kGroupsForPrefill * job.edges),
         counted_(!prefilled_ && (fills_ || job.scale != Scale::kNone)),
         laps_(job.edges >= kLap),
         cell_bits_(choose_cell_bits()),
@@ -60,7 +58,7 @@ class Scatter {
     const int64_t threads = work > 1 ? std::min(work, pool.threads()) : 1;
     if (threads == 1 && parts_ == 1) return reduce(0, {0, job_.groups()});
     // To pick a narrow row out costs an owner more than to add it to a total in the cache.
-    const bool one_owner = job_.width <= Part::kNarrow && cached() && !starts_sorted(job_);
+    const bool one_owner = job_.width <= kNarrow && cached() && !starts_sorted(job_);
     const std::vector<Range> owners =
         share_groups(job_, one_owner ? 1 : std::max<int64_t>(1, threads / parts_), 1 << cell_bits_);
     pool.for_each(parts_ * owners.size(),
@@ -73,12 +71,12 @@ class Scatter {
  private:
   // Groups share counts only if their cells would seldom end a lap, which costs several misses.
   int choose_cell_bits() const {
-    if (!Part::kSpills || prefilled_ || counted_ || job_.width > Part::kNarrow) return 0;
+    if (!Part::kSpills || prefilled_ || counted_ || job_.width > kNarrow) return 0;
     const int bits = Part::shared_bits(job_.width);
     return (job_.edges << bits) / (parts_ * job_.groups()) < 3 * kLap / 4 ? bits : 0;
   }
 
-  bool cached() const { return groups_ * job_.width * sizeof(A) <= (1 << 20); }
+  bool cached() const { return groups_ * job_.width * sizeof(A) <= kCachedBytes; }
 
   int64_t private_elements() const {
     return (parts_ - (direct_ != nullptr)) * groups_ * job_.width;
@@ -210,7 +208,8 @@ template <class A>
 void reduce_scattered(const Job& job, Pool& pool) {
   if (job.op == Op::kProd) return Scatter<Prod, A>(job).run(pool);
   if (std::is_same_v<A, float> && job.op == Op::kSum && job.width == 1 &&
-      job.groups() <= std::clamp<int64_t>(job.edges / 4, 1 << 11, 1 << 18)) {
+      job.groups() <=
+          std::clamp(job.edges / kEdgesForParts, kFewestDoubleCells, kMostDoubleCells)) {
     return sum_scalars(job, count_parts(job), pool);
   }
   with_combine(job.op, [&](auto combine) { Scatter<decltype(combine), A>(job).run(pool); });

@@ -7,6 +7,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "cpu/tuning.h"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -240,10 +242,6 @@ JSEGMENT_INLINE A fold_lanes(Vector<A, N> value) {
     return Combine::apply(value, Vector<A, 2>{value[1], value[0]})[0];
   }
 }
-
-// How far ahead of a sequential read to prefetch. The kernels take turns on several streams, a
-// block at a time, and the processor's own prefetcher does not keep up with that.
-constexpr int64_t kStreamAhead = 4096;
 
 // Asks for `bytes` bytes at `base + offset`, which may lie anywhere. Those that are read kOnce do
 // not push other data out of the larger caches.

@@ -109,15 +109,15 @@ int64_t first_group(const Job& job, EdgeReader& reader, Range edges) {
 
 template <class Combine, class A>
 bool reduce_chunks(const Job& job, Pool& pool) {
-  constexpr int64_t kFewestEdges = 256, kMostChunks = 256;
   const int64_t width = job.width, groups = job.groups();
-  const int64_t step =
-      std::max({kFewestEdges, kTaskElements / width * job.edges / (job.edges + groups / 4),
-                job.edges / kMostChunks / kBlock * kBlock});
+  const int64_t step = std::max(
+      {kFewestChunkEdges, kTaskElements / width * job.edges / (job.edges + groups / kGroupsPerEdge),
+       job.edges / kMostChunks / kBlock * kBlock});
   if (!starts_sorted(job)) return false;
 
   const Output<A> output(job);
-  const bool sparse = groups > 4 * job.edges && groups * width > 4 * kTaskElements;
+  const bool sparse =
+      groups > kGroupsPerEdge * job.edges && groups * width > kGroupsPerEdge * kTaskElements;
   const Chunk<Combine, A> everything{{0, job.edges}, {nullptr, -1}, {nullptr, groups}};
   if (job.edges <= step && !sparse) return Chunk<Combine, A>(everything).reduce(job, false);
 
@@ -138,7 +138,7 @@ bool reduce_chunks(const Job& job, Pool& pool) {
   // With mostly empty groups the fill is the work, and most of it may fall to one chunk.
   const bool prefilled =
       sparse && std::any_of(chunks.begin(), chunks.end(), [&](const auto& chunk) {
-        return chunk.upper.group - chunk.lower.group > groups / 4;
+        return chunk.upper.group - chunk.lower.group > groups / kGroupsPerEdge;
       });
   if (prefilled) {
     pool.for_ranges(groups, kTaskElements / width,

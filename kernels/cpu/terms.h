@@ -12,10 +12,6 @@ namespace jsegment {
 template <class A>
 const A* compute_terms(const Job& job, const Block& block, A* to);
 
-// No sum of float32 is a longer chain of roundings than this and a few more, which keeps it within
-// 1e-5 of the sum of its terms' magnitudes.
-constexpr int kLap = 128;
-
 // Whether a sorted reduction holds rows of this width in registers, and sums them in short pieces.
 template <class A>
 bool fits_registers(int64_t width) {
@@ -24,7 +20,7 @@ bool fits_registers(int64_t width) {
 
 template <class A>
 int rows_ahead(int64_t width) {
-  return std::clamp<int64_t>(kStreamAhead / (width * sizeof(A)), 4, kAhead);
+  return std::clamp<int64_t>(kStreamAhead / (width * sizeof(A)), kFewestRowsAhead, kAhead);
 }
 
 // Terms as a reduction reads them: row i is at data + list[i] * stride, times its weights.

@@ -1,6 +1,7 @@
 # The host side of the CUDA kernels. It carries the device code as text, for NVRTC.
 set(DEVICE_HEADERS call.h cuda/arguments.h cuda/arithmetic.h cuda/dot.h cuda/map.h cuda/memory.h
-    cuda/run.h cuda/scattered.h cuda/small.h cuda/sorted.h cuda/target.h cuda/terms.h cuda/work.h)
+    cuda/run.h cuda/scattered.h cuda/small.h cuda/sorted.h cuda/target.h cuda/terms.h
+    cuda/tuning.h cuda/work.h)
 set(ENTRIES "")
 foreach(name IN LISTS DEVICE_HEADERS)
   file(READ "${PROJECT_SOURCE_DIR}/${name}" text)

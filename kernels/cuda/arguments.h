@@ -2,11 +2,11 @@
 #pragma once
 
 #include "call.h"
+#include "cuda/tuning.h"
 
 namespace jsegment::cuda {
 
 constexpr int kWarp = 32;
-constexpr int kBlockWarps = 4;
 constexpr int kMost = 8;  // The limit on a Shape's rows and columns.
 constexpr int kMostBatchAxes = 8;
 

@@ -1,5 +1,4 @@
-// Chooses the kernels and their shapes for a call. The constants come from reasoning about
-// registers and bandwidth, and not from measurement.
+// Chooses the kernels and their shapes for a call.
 #pragma once
 
 #include <algorithm>
@@ -8,9 +7,6 @@
 #include "cuda/arguments.h"
 
 namespace jsegment::cuda {
-
-// Form::kSmall reads all the edges once for each group, within these limits.
-constexpr int64_t kSmallSteps = 8, kSmallTotalSteps = 1 << 14;
 
 // The narrowest team that covers `span` columns, or else the widest that is allowed.
 inline Shape shape_for(int64_t span, int rows, int columns, int most_lanes = kWarp) {
@@ -28,7 +24,7 @@ inline int rows_for(const Config& config, int columns) {
   const int words = std::max(bytes_of(config.total_type()), bytes_of(config.probe_type())) / 4;
   // Half precision takes more, or the scans between teams would cost more than its loads.
   if (config.form == Form::kReduce && operands <= 1 && words == 1) return kMost;
-  return std::clamp(32 / (columns * words) / (operands <= 1 ? 1 : 2), 2, kMost);
+  return std::clamp(kOperandRegisters / (columns * words) / (operands <= 1 ? 1 : 2), 2, kMost);
 }
 
 // As many columns as make a 16-byte access of the largest array, and lie within one head.
@@ -39,7 +35,7 @@ inline int columns_for(const Config& config, const Job& job) {
                        : config.has(kSegments)                     ? kSegments
                                                                    : kOut;
   const int64_t span = config.weight_per_column ? job.width : job.head_width;
-  int columns = 16 / bytes_of(config.types[largest]);
+  int columns = kAccessBytes / bytes_of(config.types[largest]);
   while (span % columns) columns /= 2;
   return columns;
 }
@@ -58,8 +54,7 @@ inline void configure_reduction(Config& config, const Call& call, int capability
   const bool wide = float_sum && config.scalar;
   config.atomic_type = wide ? Type::kF64 : config.total_type();
 
-  // Partials are few, so narrow teams take many in a step, and few passes are needed.
-  config.merge = shape_for(job.width, kMost, 1, 4);
+  config.merge = shape_for(job.width, kMost, 1, kMergeLanes);
   // Lanes must hit neighbouring addresses in one atomic. Only sm_90 has atomics on vectors.
   const int columns = float_sum && capability >= 90 && config.main.columns >= 4 ? 4 : 1;
   config.scatter = shape_for(job.width, rows_for(config, columns), columns);
@@ -89,8 +84,9 @@ inline Config configure(const Call& call, int capability) {
 
   const int columns = columns_for(config, job);
   // A thread that maps scalars writes one vector, so that a warp's stores have no gaps.
-  const int rows = config.form == Form::kMap && config.scalar ? 16 / bytes_of(job[kOut].type)
-                                                              : rows_for(config, columns);
+  const int rows = config.form == Form::kMap && config.scalar
+                       ? kAccessBytes / bytes_of(job[kOut].type)
+                       : rows_for(config, columns);
   config.main = shape_for(dot ? job.head_width : job.width, rows, columns);
   if (job.reduces()) configure_reduction(config, call, capability);
   return config;

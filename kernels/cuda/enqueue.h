@@ -7,14 +7,6 @@
 
 namespace jsegment::cuda {
 
-// Blocks for each multiprocessor. A kernel that often has nothing to do gets only as many as run
-// at once.
-constexpr int64_t kManyBlocks = 1024, kResidentBlocks = 16;
-
-// Chunks grow until there are this many warps, which is about twice what the largest GPUs hold.
-// They do not depend on the GPU, so neither does the order of a sum.
-constexpr int64_t kTargetWarps = 8192, kFewestSteps = 4, kMostSteps = 64;
-
 constexpr int64_t kAlignment = 16;
 
 inline Arguments arguments_of(const Call& call) {

@@ -24,7 +24,7 @@ GPU_RUN = PYTHONPATH="$(abspath $(GPU_SITE))$${PYTHONPATH:+:$$PYTHONPATH}" \
 GPU_LOG = 2>&1 | tee "$(GPU_OUT)/$@.log"
 GPU_PYTEST = $(PYTHON) -m pytest -q -rfEs -p no:cacheprovider
 GPU_SUITE = JAX_DEFAULT_MATMUL_PRECISION=highest $(GPU_RUN) $(GPU_PYTEST) $(GPU_WORKERS) \
-	--ignore tests/cuda --part $*/$(GPU_PARTS) $(GPU_TESTS)
+	--ignore tests/backends/cuda --part $*/$(GPU_PARTS) $(GPU_TESTS)
 GPU_BENCH = $(GPU_RUN) $(PYTHON) -m benchmarks.gpu --write "$(GPU_OUT)/$@"
 # XLA's default allocator would hide an overrun inside its pool. A jaxlib that refuses `address`
 # has the same allocator, with no pool, as `platform`.
@@ -35,14 +35,14 @@ GPU_ALLOCATOR = $(shell XLA_PYTHON_CLIENT_ALLOCATOR=address $(PYTHON) -c \
 # GPU_EMULATE=1 rehearses the steps with no GPU: on the emulator, with no sanitizer, and with the
 # benchmarks at tiny sizes on the CPU.
 ifeq ($(GPU_EMULATE),1)
-GPU_CHECK = $(GPU_PYTEST) -rP tests/cuda/test_check.py -k the_kernels_pass
-GPU_SUITE += -p tests.cuda.plugin --emulate
+GPU_CHECK = $(GPU_PYTEST) -rP tests/backends/cuda/test_check.py -k the_kernels_pass
+GPU_SUITE += -p tests.backends.cuda.plugin --emulate
 GPU_BENCH += --dry-run
 GPU_DEVICE = emulated
 else
 GPU_CHECK = $(PYTHON) -m jsegment --check-gpu
 # The plugin refuses to start with no GPU, where tests would skip and count as a pass.
-GPU_PYTEST += -p tests.cuda.plugin
+GPU_PYTEST += -p tests.backends.cuda.plugin
 GPU_SANITIZER = $(COMPUTE_SANITIZER) --tool $* --error-exitcode 1 --report-api-errors no
 GPU_BENCH += --need-gpu
 GPU_DEVICE = real
@@ -75,12 +75,12 @@ gpu-check: gpu-build
 
 # In one process, since a test there takes 10 GB. The emulator's tests need no GPU.
 gpu-test: gpu-build
-	$(GPU_RUN) $(GPU_PYTEST) tests/cuda/test_hardware.py tests/cuda/test_results.py \
+	$(GPU_RUN) $(GPU_PYTEST) tests/backends/cuda/test_hardware.py tests/backends/cuda/test_results.py \
 		-k '$(GPU_DEVICE) or test_hardware' $(GPU_LOG)
 
 $(GPU_SANITIZERS): gpu-%: gpu-build
 	XLA_PYTHON_CLIENT_ALLOCATOR=$(GPU_ALLOCATOR) $(GPU_RUN) $(GPU_SANITIZER) \
-		$(GPU_PYTEST) tests/cuda/test_results.py -k $(GPU_DEVICE) $(GPU_LOG)
+		$(GPU_PYTEST) tests/backends/cuda/test_results.py -k $(GPU_DEVICE) $(GPU_LOG)
 
 $(GPU_SHIPPED): gpu-shipped-%: gpu-build
 	$(GPU_SUITE) $(GPU_LOG)

@@ -1,4 +1,5 @@
-// All that differs between a GPU and the emulator in tests/cuda, which has its own version.
+// All that differs between a GPU and the emulator in tests/backends/cuda, which has its own
+// version.
 //
 // Here config() is a constant, so every branch on it folds and every loop over a Shape unrolls.
 // The emulator makes it a variable, and runs any specialisation without compiling again.

@@ -1,0 +1,167 @@
+"""The whole policy for what runs a call, with every threshold that it uses."""
+
+import enum
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jsegment._backends.spec import BY_COLUMN, Factor, Op, Scale, Shapes, Slot, Spec
+from jsegment._backends.xla import is_narrow
+from jsegment._dtypes import INT32, accumulator
+
+# A plain float32 sum of this many terms is within 1e-5 × Σ|x| in any order.
+_SHORT = 160
+# On CPU, XLA compiles this many elements into the loop around them, for less than any call costs.
+_SMALL_CALL = 4096
+# Up to this many elements, an example of a batch costs the kernels more to set up than to reduce.
+_SMALL_EXAMPLE = 400
+_LARGE_BATCH = 2**14  # Elements in all the examples, from which it pays to transpose them.
+
+# These three, for CUDA, come from reasoning and not from measurement.
+# A reduction is seven or more launches, some 30 µs, and about a second of compilation. At 100 terms
+# a nanosecond, XLA's one scatter of this many has only just taken longer.
+_FEWEST_TERMS = 2**22
+# Below this, only very wide rows reach _FEWEST_TERMS. XLA's atomics on those hardly contend.
+_FEWEST_EDGES = 2**14
+# A custom call stops fusion, so whatever it reads or writes for each edge is held in memory. Up to
+# this many elements, that is a small multiple of the ids, which are held anyway.
+_WIDEST_EDGE_ROW = 4
+
+_MOST_CUDA_BATCH_AXES = 8  # As in kernels/cuda/arguments.h.
+# These have no CUDA kernel, but are only a step in the gradient of an op that has one.
+XLA_STEPS = frozenset({Op.others})
+_SCANS = (Op.cumsum, Op.others, Op.rank)
+_FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16, np.float16)))
+
+
+class Route(enum.Enum):
+    xla = "xla"
+    cpu = "native (the CPU kernels)"
+    columns = "native (the CPU kernels, with the batch as columns)"
+    cuda = "native (the CUDA kernels)"
+    refused = "nothing (implementation='native' is refused)"
+
+
+class Platform(NamedTuple):
+    name: str
+    devices: int = 1  # How many XLA may split the call over.
+    exporting: bool = False
+    enabled: bool = True  # Whether the default may take the kernels.
+    repeatable: bool = False  # Whether XLA was asked for the same bits on every run.
+    load_error: str | None = None
+
+
+class Choice(NamedTuple):
+    route: Route
+    reason: str
+    spec: Spec  # As the back end should get it.
+
+
+def choose(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:
+    spec = replace(spec, devices=platform.devices)
+    route, reason = _route(spec, shapes, platform)
+    if route is Route.xla and platform.name == "cuda" and is_narrow(spec.features(shapes)):
+        # Given the hint, XLA gives each run of rows a warp, with a thread for each column.
+        spec = replace(spec, ids_sorted=False)
+    if route is Route.xla and platform.name == "cpu" and not platform.exporting:
+        spec = replace(
+            spec, wide_totals=spec.implementation is None and _needs_double(spec, shapes)
+        )
+    return Choice(route, reason, spec)
+
+
+def _route(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str]:
+    asked = f"implementation={spec.implementation!r} asks for it"
+    if spec.implementation == "xla":
+        return Route.xla, asked
+    if spec.implementation is None and platform.exporting:
+        return Route.xla, "an exported module must run without jsegment"
+    if missing := _missing_kernel(spec, shapes, platform):
+        return Route.xla if spec.implementation is None else Route.refused, missing
+    if platform.name == "cuda" and spec.op in XLA_STEPS:
+        return Route.xla, "this step has no CUDA kernel"
+    if any(
+        0 in shape for shape in (spec.shape(shapes), *(x.shape for x in shapes.present().values()))
+    ):
+        return Route.xla, "an array is empty"
+    if spec.implementation == "native":
+        return Route[platform.name], asked
+    if platform.devices > 1:
+        return Route.xla, "jit splits it over devices, and would gather the rows for a kernel"
+    return _on_cpu(spec, shapes) if platform.name == "cpu" else _on_cuda(spec, shapes, platform)
+
+
+def _on_cpu(spec: Spec, shapes: Shapes) -> tuple[Route, str]:
+    examples, rows = spec.examples(shapes), max(spec.num_segments, spec.table_rows)
+    elements = max(spec.edges(shapes), rows) * math.prod(spec.features(shapes))
+    many = examples * elements >= _LARGE_BATCH
+    if many and elements <= _SMALL_EXAMPLE and _differ_only_in_rows(spec, shapes):
+        return Route.columns, "the examples are many and small, and share their ids"
+    small = spec.edges(shapes) <= _SHORT and elements <= (_SMALL_EXAMPLE if many else _SMALL_CALL)
+    if small and spec.op not in _SCANS:
+        return Route.xla, "it is so small that XLA's inline loop costs less than a call"
+    return Route.cpu, "they are faster at this size"
+
+
+def _on_cuda(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str]:
+    edges = spec.examples(shapes) * spec.edges(shapes)
+    if not platform.enabled:
+        return Route.xla, "the CUDA kernels are off unless JSEGMENT_CUDA=1"
+    if platform.repeatable and spec.races(shapes):
+        return Route.xla, "a kernel would have to sort the ids to repeat its bits"
+    if edges < _FEWEST_EDGES or edges * math.prod(spec.features(shapes)) < _FEWEST_TERMS:
+        return Route.xla, "it is too small to repay a kernel's launches"
+    per_edge = [shapes.weights, shapes.probe_weights]
+    per_edge += [shapes.table, shapes.probe] if shapes.indices is None else []
+    held = [x.shape for x in per_edge if x is not None] + (
+        [] if spec.reduces(shapes) else [spec.shape(shapes)]
+    )
+    if any(math.prod(shape[spec.batch_rank + 1 :]) > _WIDEST_EDGE_ROW for shape in held):
+        return Route.xla, "a kernel would stop XLA from fusing its wide rows"
+    return Route.cuda, "JSEGMENT_CUDA=1 offers them, and it is large"
+
+
+def _differ_only_in_rows(spec: Spec, shapes: Shapes) -> bool:
+    batched = {r for r, x in shapes.present().items() if math.prod(x.shape[: spec.batch_rank]) > 1}
+    by_column = spec.slot is not Slot.weights and spec.op is not Op.rank
+    return by_column and bool(batched) and batched <= BY_COLUMN
+
+
+def _needs_double(spec: Spec, shapes: Shapes) -> bool:
+    """Whether XLA must sum in float64, to be as accurate as the CPU kernel that it stands for."""
+    # A mean may be in range where its sum is not.
+    scaled = spec.scale is not Scale.none and spec.dtype in (np.float32, jnp.bfloat16)
+    sums = spec.op is Op.sum and spec.reduces(shapes)
+    return sums and (scaled or (spec.dtype == np.float32 and spec.edges(shapes) > _SHORT))
+
+
+def _missing_kernel(spec: Spec, shapes: Shapes, platform: Platform) -> str | None:
+    if platform.name not in ("cpu", "cuda"):
+        return "there are kernels only for cpu and cuda"
+    if (dtype := _unsupported_dtype(spec, shapes)) is not None:
+        return f"the kernels do not take {dtype}"
+    if platform.name == "cuda":
+        if spec.op in _SCANS and spec.op not in XLA_STEPS:
+            return "cumsum, median and quantile run only on XLA there"
+        if spec.batch_rank > _MOST_CUDA_BATCH_AXES:
+            return f"the kernels take at most {_MOST_CUDA_BATCH_AXES} batch axes"
+        if math.prod(spec.features(shapes)) >= 2**31:
+            return "the kernels take rows of fewer than 2**31 elements"
+    return platform.load_error
+
+
+def _unsupported_dtype(spec: Spec, shapes: Shapes) -> np.dtype | None:
+    groups = [(spec.dtype, [shapes.table, shapes.weights, shapes.segments])]
+    if shapes.probe is not None and shapes.center is not None:
+        compared = shapes.probe if spec.factor is Factor.none else shapes.center
+        groups.append((compared.dtype, [shapes.probe, shapes.probe_weights, shapes.offset]))
+    for result, inputs in groups:
+        if result not in (*_FLOATS, INT32):
+            return result
+        for dtype in (x.dtype for x in inputs if x is not None and x.dtype != INT32):
+            if dtype not in _FLOATS or accumulator(dtype) != accumulator(result):
+                return dtype
+    return None

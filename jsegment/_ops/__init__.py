@@ -1,0 +1,1 @@
+"""The public functions, a family in each file: signature, docstring and formula."""

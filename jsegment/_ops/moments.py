@@ -1,0 +1,261 @@
+"""Variance, standard deviation and normalisation within segments."""
+
+import functools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jsegment._backends.spec import Factor, Scale
+from jsegment._backends.xla_scatter import align
+from jsegment._dtypes import accumulator, floating, real_part
+from jsegment._frontend.arrays import values
+from jsegment._frontend.canonical import over_segments
+from jsegment._frontend.options import Implementation, Options, OutSharding, Validate, non_negative
+from jsegment._frontend.segments import Segments
+from jsegment._primitive.edges import Edges, Probe, Terms
+from jsegment._pytree import pytree, static
+
+
+def segment_var(
+    data: ArrayLike,
+    segment_ids: ArrayLike | Segments,
+    num_segments: int | None = None,
+    *,
+    ddof: float = 0,
+    axis: int = 0,
+    fill_value: ArrayLike | None = None,
+    validate: Validate = True,
+    implementation: Implementation = None,
+    axis_name: Hashable = None,
+    out_sharding: OutSharding = None,
+) -> Array:
+    """The variance of each segment: `out[s] = Σ |data[i] − mean[s]|² / (count[s] − ddof)`.
+
+    A large mean costs no accuracy. The result is 0 where `count ≤ ddof`, or `fill_value` if the
+    segment is empty. The other arguments are those of `unsorted_segment_sum`.
+
+    Examples:
+        >>> jsegment.segment_var([10000.0, 10001.0, 10002.0], [0, 0, 0], ddof=1).tolist()
+        [1.0]
+    """
+    options = Options(
+        "segment_var", axis, fill_value, validate, implementation, axis_name, out_sharding
+    )
+    rows, dtype = values(data, "data")
+    formula = Variance(non_negative(ddof, "ddof"), root=False)
+    return over_segments(formula, rows, segment_ids, num_segments, real_part(dtype), options)
+
+
+def segment_std(
+    data: ArrayLike,
+    segment_ids: ArrayLike | Segments,
+    num_segments: int | None = None,
+    *,
+    ddof: float = 0,
+    axis: int = 0,
+    fill_value: ArrayLike | None = None,
+    validate: Validate = True,
+    implementation: Implementation = None,
+    axis_name: Hashable = None,
+    out_sharding: OutSharding = None,
+) -> Array:
+    """The square root of `segment_var`. Its gradient is 0 on a segment whose rows are equal.
+
+    Examples:
+        >>> jsegment.segment_std([1.0, 5.0, 7.0], [0, 0, 1]).tolist()
+        [2.0, 0.0]
+    """
+    options = Options(
+        "segment_std", axis, fill_value, validate, implementation, axis_name, out_sharding
+    )
+    rows, dtype = values(data, "data")
+    formula = Variance(non_negative(ddof, "ddof"), root=True)
+    return over_segments(formula, rows, segment_ids, num_segments, real_part(dtype), options)
+
+
+def segment_normalize(
+    data: ArrayLike,
+    segment_ids: ArrayLike | Segments,
+    num_segments: int | None = None,
+    *,
+    eps: float = 1e-5,
+    axis: int = 0,
+    fill_value: ArrayLike | None = None,
+    validate: Validate = True,
+    implementation: Implementation = None,
+    axis_name: Hashable = None,
+    out_sharding: OutSharding = None,
+) -> Array:
+    """Standardises each segment: `out[i] = (data[i] − mean[s]) / √(var[s] + eps)`.
+
+    The result has the shape of `data`. Padding rows hold `fill_value`, by default 0. The other
+    arguments are those of `unsorted_segment_sum`.
+
+    Examples:
+        >>> jsegment.segment_normalize([1.0, 5.0, 9.0], [0, 0, -1], eps=0).tolist()
+        [-1.0, 1.0, 0.0]
+    """
+    options = Options(
+        "segment_normalize", axis, fill_value, validate, implementation, axis_name, out_sharding
+    )
+    rows, dtype = values(data, "data")
+    formula = _Normalize(non_negative(eps, "eps"))
+    return over_segments(
+        formula, rows, segment_ids, num_segments, floating(dtype), options, row_shaped=True
+    )
+
+
+@pytree
+class Variance:
+    ddof: float = static()
+    root: bool = static()
+
+    def __call__(self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:
+        x = data.astype(floating(data.dtype))
+        result = (_std if self.root else _var)(_Sample.about(edges, x, _first_rows(edges, x)))
+        if self.ddof:
+            counts = align(edges.counts(), result).astype(result.dtype)
+            ratio = counts / jnp.where(counts > self.ddof, counts - self.ddof, 1)
+            result = jnp.where(counts > self.ddof, result, 0) * (ratio**0.5 if self.root else ratio)
+        return edges.fill_empty(result.astype(dtype), fill)
+
+
+@pytree
+class _Normalize:
+    eps: float = static()
+
+    def __call__(self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:
+        x = data.astype(dtype)
+        # Every row of the result shows the mean's error, which is large if the first is an outlier.
+        rough = _Sample.about(edges, x, _first_rows(edges, x))
+        sample = _Sample.about(edges, x, rough.center + _rounded(rough.offset))
+        return _standardized(self.eps, dtype, sample, fill)
+
+
+class _Sample(NamedTuple):
+    """Each segment's mean is `center + offset`. Neither of those has a derivative."""
+
+    edges: Edges
+    x: Array
+    center: Array
+    offset: Array
+
+    @staticmethod
+    def about(edges: Edges, x: Array, center: Array) -> "_Sample":
+        terms = Terms(probe=Probe(Factor.deviation, lax.stop_gradient(x), center))
+        return _Sample(edges, x, center, edges.reduce(center.dtype, terms, scale=Scale.mean))
+
+    def probe(self, factor: Factor) -> Probe:
+        return Probe(factor, self.x, self.center, self.offset)
+
+    def squares(self, scale: Scale) -> Array:
+        terms = Terms(probe=self.probe(Factor.square))
+        return self.edges.reduce(real_part(self.center.dtype), terms, scale=scale)
+
+    def covariance(self, deviations: Array, rows: Array) -> Array:
+        terms = Terms(rows, deviations.conj())
+        return self.edges.reduce(deviations.dtype, terms, scale=Scale.mean).real
+
+    def centered(self, rows: Array) -> Array:
+        edges, wide = self.edges, rows.dtype
+        mean = edges.reduce(wide, Terms(rows), scale=Scale.mean)
+        return edges.map(wide, Terms(rows)) - edges.map(wide, Terms(segments=mean))
+
+
+def _first_rows(edges: Edges, x: Array) -> Array:
+    """A center that is exact, so that equal rows differ from it by 0 however they are summed."""
+    wide = accumulator(x.dtype)
+    if x.shape[0] == 0:
+        return jnp.zeros((edges.num_segments, *x.shape[1:]), wide)
+    first = edges.first(Terms(lax.iota(np.int32, edges.ids.shape[0])))
+    rows = lax.stop_gradient(x).at[first].get(mode="clip", wrap_negative_indices=False)
+    rows = jnp.where(align(first >= 0, rows), rows.astype(wide), 0)
+    return rows if edges.axis_name is None else lax.psum(rows, edges.axis_name)
+
+
+def _rounded(x: Array) -> Array:
+    """Clears the last bit. XLA computes a value anew for each use, and could otherwise fuse the
+    product behind it into a sum in one of them, and round it in another."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(_rounded(x.real), _rounded(x.imag))
+    return (x.view(f"int{8 * x.dtype.itemsize}") & -2).view(x.dtype)
+
+
+@jax.custom_jvp
+def _deviations(sample: _Sample) -> Array:
+    return sample.edges.map(sample.center.dtype, Terms(probe=sample.probe(Factor.deviation)))
+
+
+@_deviations.defjvp
+def _deviations_jvp(primals: tuple[_Sample], tangents: tuple[_Sample]) -> tuple[Array, Array]:
+    (sample,), (moved,) = primals, tangents
+    return _deviations(sample), sample.centered(moved.x.astype(sample.center.dtype))
+
+
+@jax.custom_jvp
+def _var(sample: _Sample) -> Array:
+    return sample.squares(Scale.mean)
+
+
+@_var.defjvp
+def _var_jvp(primals: tuple[_Sample], tangents: tuple[_Sample]) -> tuple[Array, Array]:
+    (sample,), (moved,) = primals, tangents
+    return _var(sample), 2 * sample.covariance(_deviations(sample), moved.x)
+
+
+@jax.custom_jvp
+def _std(sample: _Sample) -> Array:
+    return sample.squares(Scale.rms)  # It may be in range where the variance is not.
+
+
+@_std.defjvp
+def _std_jvp(primals: tuple[_Sample], tangents: tuple[_Sample]) -> tuple[Array, Array]:
+    (sample,), (moved,) = primals, tangents
+    std, covariance = _std(sample), sample.covariance(_deviations(sample), moved.x)
+    return std, jnp.where(std == 0, 0, covariance / jnp.where(std == 0, 1, std))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _scale(eps: float, sample: _Sample) -> Array:
+    """1 / √(var + eps)."""
+    std = _std(sample)
+    variance = std * std + eps
+    return jnp.where(jnp.isinf(variance), 1 / std, lax.rsqrt(variance))
+
+
+@_scale.defjvp
+def _scale_jvp(
+    eps: float, primals: tuple[_Sample], tangents: tuple[_Sample]
+) -> tuple[Array, Array]:
+    (sample,), (moved,) = primals, tangents
+    scale, normal = _scale(eps, sample), _standardized(eps, sample.center.dtype, sample, None)
+    return scale, -scale * (scale * sample.covariance(normal, moved.x.astype(normal.dtype)))
+
+
+_Inputs = tuple[_Sample, Array | None]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _standardized(eps: float, dtype: np.dtype, sample: _Sample, fill: Array | None) -> Array:
+    scale = _scale(eps, sample).astype(accumulator(dtype))
+    return sample.edges.map(
+        dtype, Terms(segments=scale, probe=sample.probe(Factor.deviation)), fill
+    )
+
+
+@_standardized.defjvp
+def _standardized_jvp(
+    eps: float, dtype: np.dtype, primals: _Inputs, tangents: _Inputs
+) -> tuple[Array, Array]:
+    (sample, fill), wide = primals, accumulator(dtype)
+    edges = sample.edges
+    normal, tangent = _standardized(eps, wide, sample, None), tangents[0].x.astype(wide)
+    along = edges.map(wide, Terms(normal, segments=sample.covariance(normal, tangent).astype(wide)))
+    scale = _scale(eps, sample).astype(wide)
+    result = normal.astype(dtype) if fill is None else edges.map(dtype, Terms(normal), fill)
+    return result, edges.map(dtype, Terms(sample.centered(tangent) - along, segments=scale))

@@ -1,0 +1,90 @@
+"""The primitive's JVP and transpose.
+
+Only sums and cumulative sums are differentiable, and only in the table, the weights and the
+segments. Any other use belongs under a `custom_jvp`.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+from jax import Array
+from jax.interpreters import ad
+
+from jsegment._backends.spec import SMOOTH_FACTORS, Factor, Op, Operands, Roles, Scale, Slot, Spec
+from jsegment._backends.xla_scatter import scaled
+from jsegment._dtypes import INT32, accumulator, is_inexact
+from jsegment._primitive.core import bind, primitive
+from jsegment._primitive.folding import fold_examples
+
+_NO_RULE = "jsegment's primitive has no derivative of {}. Use it under a custom_jvp."
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, roles: Roles, spec: Spec
+) -> tuple[Array, Array | ad.Zero]:
+    operands = Operands.named(roles, primals)
+    result = bind(spec, operands)
+    moved = {r: t for r, t in zip(roles, tangents, strict=True) if not isinstance(t, ad.Zero)}
+    linear = {role: tangent for role, tangent in moved.items() if role in Slot.__members__}
+    if not is_inexact(spec.dtype):
+        linear = {}
+    elif linear and (spec.op not in (Op.sum, Op.cumsum) or spec.scale is Scale.rms):
+        raise NotImplementedError(_NO_RULE.format(f"{spec.op.name} with scale {spec.scale.name}"))
+    # A tie mask is flat wherever it has a slope, and the fill gets no gradient by contract.
+    elif spec.factor in SMOOTH_FACTORS and (probed := moved.keys() - linear.keys() - {"fill"}):
+        raise NotImplementedError(_NO_RULE.format(f"{spec.factor.name} in its {min(probed)}"))
+    terms = [bind(spec, operands._replace(fill=None).having(r, t)) for r, t in linear.items()]
+    if not terms:
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, functools.reduce(operator.add, terms)
+
+
+def _transpose(
+    cotangent: Array | ad.Zero, *values: Array, roles: Roles, spec: Spec
+) -> list[Array | None]:
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(roles)
+    ((linear, aval),) = (
+        (role, value.aval)
+        for role, value in zip(roles, values, strict=True)
+        if isinstance(value, ad.UndefinedPrimal)
+    )
+    operands = Operands.named(roles, values)._replace(fill=None).having(linear, None)
+    if spec.scale is not Scale.none:
+        counting = replace(spec, dtype=INT32, scale=Scale.none, factor=Factor.none)
+        counts = bind(counting, Operands(*operands[:4]))
+        cotangent = scaled(cotangent.astype(accumulator(spec.dtype)), counts, spec.scale)
+    if (held := getattr(operands, spec.slot.name)) is not None:
+        # A table was mapped to a table, so the cotangent joins it, and does not replace it.
+        product = replace(spec, dtype=accumulator(spec.dtype), factor=Factor.none)
+        cotangent = bind(product, Operands(operands.ids, table=cotangent, weights=held))
+    operands = operands.having(spec.slot.name, cotangent)
+    spec = replace(
+        spec,
+        slot=Slot[linear],
+        dtype=aval.dtype,
+        scale=Scale.none,
+        reverse=spec.op is Op.cumsum and not spec.reverse,
+        head_rank=aval.ndim - spec.batch_rank - 1 if linear == "weights" else 0,
+    )
+    result = _sum_over_batch(spec, operands, aval.shape)
+    return [result if role == linear else None for role in roles]
+
+
+def _sum_over_batch(spec: Spec, operands: Operands[Array], shape: tuple[int, ...]) -> Array:
+    """Runs a sum whose result, of `shape`, may be shared by several examples."""
+    full = spec.shape(operands)
+    shared = [axis for axis in range(spec.batch_rank) if shape[axis] != full[axis]]
+    if not shared:
+        return bind(spec, operands)
+    if (folded := fold_examples(spec, operands, shared[-1])) is not None:
+        return _sum_over_batch(*folded, shape)
+    partial = bind(replace(spec, dtype=accumulator(spec.dtype)), operands)
+    return partial.sum(shared, keepdims=True).astype(spec.dtype)
+
+
+ad.primitive_jvps[primitive] = _jvp
+ad.primitive_transposes[primitive] = _transpose

@@ -1,0 +1,40 @@
+"""Checks that a `Spec` and its operands agree. The kernels take their sizes from the `Spec`."""
+
+from jsegment._backends.spec import Factor, Op, Scale, Shapes, Slot, Spec
+
+
+def check(spec: Spec, operands: Shapes) -> None:
+    if fault := _fault(spec, operands):
+        shapes = {role: value.shape for role, value in operands.present().items()}
+        raise ValueError(f"A call of jsegment's primitive is malformed: {fault}. {spec}, {shapes}")
+
+
+def _fault(spec: Spec, operands: Shapes) -> str | None:
+    present, rank = operands.present(), spec.batch_rank
+    if operands.ids is None or len(operands.ids.shape) != rank + 1:
+        return "ids must be a vector"
+    probed = spec.op is Op.rank or spec.factor not in (Factor.none, Factor.first)
+    if probed != ("probe" in present):
+        return "the probe does not suit the factor"
+    if (probed or spec.factor is Factor.first) != ("center" in present):
+        return "the center does not suit the factor"
+    if spec.scale is not Scale.none and not (spec.op is Op.sum and spec.reduces(operands)):
+        return "only a sum over several edges has a scale"
+    if spec.op is not Op.sum and spec.reduces(operands) == (spec.op in (Op.cumsum, Op.others)):
+        return f"{spec.op.name} does not suit the slot"
+
+    edges, features = spec.edges(operands), spec.features(operands)
+    if spec.head_rank > len(features) or (spec.head_rank and spec.slot is not Slot.weights):
+        return "head_rank does not suit the slot"
+    rows = edges if operands.indices is None else spec.table_rows
+    expected = {"table": (rows, *features), "probe": (rows, *features), "fill": ()}
+    expected |= dict.fromkeys(("segments", "center", "offset"), (spec.num_segments, *features))
+    for role, value in present.items():
+        shape = tuple(value.shape[rank:])
+        if role in ("weights", "probe_weights"):
+            expected[role] = (edges, *features[: len(shape) - 1])
+        if shape != expected.get(role, (edges,)):
+            return f"{role} should have shape {expected.get(role, (edges,))}"
+        if role not in expected and value.dtype.kind not in "iu":
+            return f"{role} must hold integers"
+    return None

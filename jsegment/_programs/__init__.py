@@ -1,0 +1,1 @@
+"""Tools that trace a whole function, and work on its program."""

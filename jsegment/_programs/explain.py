@@ -1,0 +1,74 @@
+"""Says what will run each segment op of a function, and why."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
+
+import jax
+from jax.core import ShapedArray, Tracer
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from jsegment._backends import decide
+from jsegment._backends.spec import Operands
+from jsegment._primitive.core import primitive
+from jsegment._programs.tracing import trace
+
+
+class Step(NamedTuple):
+    function: str
+    work: str
+    runs_on: str
+    reason: str
+
+
+class Report(tuple[Step, ...]):
+    def __repr__(self) -> str:
+        lines = (f"{s.function}: {s.work} runs on {s.runs_on}: {s.reason}" for s in self)
+        return "\n".join(lines) or "There are no segment ops."
+
+
+def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
+    """Lists each segment op that `jax.jit(fn)` would run: its shapes, what runs it, and why.
+
+    Nothing is run. The arguments' devices decide the platform, and a `jax.ShapeDtypeStruct` may
+    stand for an array. Arguments that are not arrays reach `fn` as they are.
+
+    Returns:
+        A report that prints a line for each pass over the rows, so a softmax has three. It is a
+        tuple of steps, with the strings `function`, `work`, `runs_on` and `reason`.
+
+    Examples:
+        >>> x, ids = jnp.ones((500, 4), jnp.int8), jnp.zeros(500, int)
+        >>> jsegment.explain(jsegment.segment_sum, x, ids, 9)  # doctest: +ELLIPSIS
+        segment_sum: sum(ids int32[500], table int8[500,4]) -> int8[9,4] runs on xla: ...
+    """
+    traced = trace(fn, args, kwargs)
+    arrays = [x for x in (*traced.inputs, *traced.program.consts) if not isinstance(x, Tracer)]
+    shardings = filter(None, (getattr(x, "sharding", None) for x in arrays))
+    held = {device for sharding in shardings for device in sharding.device_set}
+    device = next(iter(held or jax.device_put(0).devices()))
+    platform = "cuda" if "cuda" in repr(device).lower() else device.platform
+    return Report(_steps(traced.program.jaxpr, "", platform, max(len(held), 1)))
+
+
+def _steps(jaxpr: Jaxpr, scope: str, platform: str, devices: int) -> Iterator[Step]:
+    for equation in jaxpr.eqns:
+        name = "/".join(filter(None, (scope, str(equation.source_info.name_stack))))
+        if equation.primitive is primitive:
+            yield _step(equation, name or "Segments", platform, devices)
+        inner = list(jaxprs_in_params(equation.params))
+        if platforms := equation.params.get("branches_platforms"):
+            inner = [inner[[platform in (each or [platform]) for each in platforms].index(True)]]
+        for each in inner:
+            yield from _steps(each, name, platform, devices)
+
+
+def _step(equation: JaxprEqn, name: str, platform: str, devices: int) -> Step:
+    *avals, result = (cast(ShapedArray, x.aval) for x in (*equation.invars, *equation.outvars))
+    shapes, mesh = Operands.named(equation.params["roles"], avals), result.sharding.mesh
+    if mesh.manual_axes:
+        devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
+    choice = decide(equation.params["spec"], shapes, platform, devices, exporting=False)
+    given = ", ".join(f"{role} {x.str_short()}" for role, x in shapes.present().items())
+    work = f"{choice.spec.op.name}({given}) -> {result.str_short()}"
+    return Step(name, work, choice.route.value, choice.reason)

@@ -1,0 +1,80 @@
+// Every threshold of the CPU kernels, with its reason. Those that order additions depend on shapes
+// alone, so that the bits do not depend on the threads.
+#pragma once
+
+#include <cstdint>
+
+namespace jsegment {
+
+// ---- Buffers. A task's few lists and buffers stay in the first cache together.
+
+constexpr int kBlock = 1024;     // Edges in a block.
+constexpr int kPanel = 512;      // Columns in a job.
+constexpr int kElements = 2048;  // Elements in a buffer.
+
+// ---- Accuracy
+
+// No sum of float32 is a longer chain of roundings than this and a few more, which keeps it within
+// 1e-5 of the sum of its terms' magnitudes.
+constexpr int kLap = 128;
+// A sorted run is summed in pieces of this many rows, and the pieces of a block are then added.
+constexpr int kPiece = 32;
+static_assert(kPiece + kBlock / kPiece <= kLap);
+
+// ---- Prefetching
+
+// Bytes ahead of a sequential read. The kernels take turns on several streams, a block at a time,
+// and the processor's own prefetcher does not keep up with that.
+constexpr int64_t kStreamAhead = 4096;
+// Entries past the end of a list that may be read. As many rows cover the latency of memory.
+constexpr int kAhead = 32;
+constexpr int kFewestRowsAhead = 4;  // However wide they are.
+// The processor follows a stream of rows this long better than it follows so many hints.
+constexpr int kStreamedRowBytes = 256;
+
+// ---- Threads
+
+// Elements that are worth a task of their own: some tens of microseconds, which a wake-up costs.
+constexpr int64_t kTaskElements = 1 << 16;
+// What a job costs before its first element, in elements.
+constexpr int64_t kJobOverhead = 256;
+// Jobs this large are split among the threads, unless each thread can have kJobsPerThread whole.
+constexpr int64_t kLargeJob = 16 * kTaskElements, kJobsPerThread = 4;
+// Tasks that share a fresh huge page would wait for each other's fault, so a thread gets few.
+constexpr int64_t kTasksPerThread = 8, kFewestTaskEdges = 16;
+// A comparison in a selection costs about as much as this many additions.
+constexpr int64_t kSelectionCost = 16;
+
+// ---- Sorted edges
+
+// A chunk leaves two partial rows to be joined by one thread, so chunks are neither tiny nor many.
+constexpr int64_t kFewestChunkEdges = 256, kMostChunks = 256;
+// This many groups cost as much to fill as one edge to add. Past that, the fill is the work.
+constexpr int64_t kGroupsPerEdge = 4;
+// Runs this short end in a mispredicted branch too often, and narrow rows do better scattered.
+constexpr int64_t kShortRun = 8;
+// Up to this width, to write an empty row's neighbours twice costs less than to find the gaps.
+constexpr int64_t kRefilledWidth = 32;
+
+// ---- Scattered edges
+
+// Rows of up to one cache line have loops of their own.
+constexpr int kNarrow = 16;
+// Totals that stay in a core's second cache, and need no prefetch.
+constexpr int64_t kCachedBytes = 1 << 20;
+// A part costs a pass over all the groups. Two pay from kEdgesForParts edges for each group, and
+// each further one takes kEdgesPerPart more.
+constexpr int64_t kMostParts = 16, kEdgesForParts = 4, kEdgesPerPart = 16;
+// An owner keeps only its share of the totals in cache, but skips rows as it reads. That pays from
+// this many totals, for rows of at least this width.
+struct OwnerThreshold {
+  int64_t width, totals;
+};
+constexpr OwnerThreshold kOwnerThresholds[] = {{256, 1 << 18}, {64, 1 << 21}};
+// With more groups than this for each edge, it pays to start from the fill and count nothing.
+constexpr int64_t kGroupsForPrefill = 2;
+// Scalars are totalled in double up to a group for every kEdgesForParts edges, within these bounds:
+// the fewest fit in the first cache, and the most in the second.
+constexpr int64_t kFewestDoubleCells = 1 << 11, kMostDoubleCells = 1 << 18;
+
+}  // namespace jsegment
