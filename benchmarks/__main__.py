@@ -1,6 +1,7 @@
 """Runs the benchmarks and prints their tables."""
 
 import argparse
+import functools
 import re
 from pathlib import Path
 
@@ -8,8 +9,11 @@ from benchmarks import family, gather, models, reductions, report, timing
 
 SUITES = {
     "Reductions": reductions.main_cases,
-    "Gather and softmax": lambda: (*gather.main_cases(), *family.main_cases()),
+    "Gathers and statistics": lambda: (*gather.main_cases(), *family.main_cases()),
     "Whole models": models.cases,
+    **{f"Widths on {name}": functools.partial(gather.sweep, name) for name in gather.SWEPT},
+    "Molecular dynamics": reductions.molecular,
+    "In the cache": reductions.in_cache,
     "Other reductions and gradients": reductions.other_ops,
     "Other gathers": gather.other_cases,
     "The family": family.other_cases,
@@ -28,7 +32,7 @@ def main() -> None:
 
     if arguments.brief:
         print(f"\n{report.BRIEF_HEADER}")
-        for case in (*reductions.main_cases(), *SUITES["Gather and softmax"]()):
+        for case in (*reductions.main_cases(), *SUITES["Gathers and statistics"]()):
             print(report.brief_row(timing.measure(case, rounds=7, peers=False)), flush=True)
         return
 
@@ -43,8 +47,20 @@ def main() -> None:
                 print(report.row(results[suite][-1]), flush=True)
     if arguments.write:
         report.write_tables(arguments.write / "results-cpu.md", "CPU results", setting, results)
-        charted = (result for suite in CHARTED for result in results[suite])
-        report.write_chart(arguments.write / "results-cpu.svg", setting, charted)
+        draw(arguments.write, setting, results)
+
+
+def draw(folder: Path, setting: str, results: dict[str, list[timing.Result]]) -> None:
+    from benchmarks import charts  # Only this needs matplotlib.
+
+    sweeps = {
+        name: dict(zip(gather.WIDTHS, results[f"Widths on {name}"], strict=True))
+        for name in gather.SWEPT
+    }
+    charted = [sweeps["tolokers"][width] for width in (16, 72)]
+    charted += [result for suite in CHARTED for result in results[suite]]
+    charts.speedups(folder / "results-cpu.svg", setting, charted)
+    charts.widths(folder / "results-widths.svg", setting, sweeps)
 
 
 if __name__ == "__main__":

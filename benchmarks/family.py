@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +83,6 @@ def case(
     *,
     ordered: bool = True,
     gradient: bool = False,
-    target: float = 0.95,
 ) -> Case:
     function = getattr(jsegment, f"segment_{name}")
 
@@ -102,14 +103,19 @@ def case(
                 library: jax.value_and_grad(lambda x, ids, run=run: (run(x, ids) ** 3).sum())
                 for library, run in runs.items()
             }
-        return Job({library: jitted(run, data, ids) for library, run in runs.items()})
+        timed = {library: jitted(run, data, ids) for library, run in runs.items()}
+        if name in ("var", "std") and width == 1 and not gradient and find_spec("numbagg"):
+            grouped = getattr(import_module("numbagg"), f"group_nan{name}")
+            timed["numbagg"] = lambda: grouped(data, ids, num_labels=segments, ddof=0)
+        return Job(timed)
 
     title = f"{'sorted' if ordered else 'unsorted'} {name}, {inputs.size(rows, segments, width)}"
-    return Case(title + ", value and gradient" * gradient, build, target)
+    return Case(title + ", value and gradient" * gradient, build)
 
 
 def main_cases() -> Iterator[Case]:
-    yield case("softmax", 8 * M, 100 * K, 1, target=4)
+    yield case("softmax", 8 * M, 100 * K, 1)
+    yield case("var", 8 * M, 100 * K, 1, ordered=False)
 
 
 def other_cases() -> Iterator[Case]:
@@ -119,6 +125,7 @@ def other_cases() -> Iterator[Case]:
             for rows, width in ((2 * M, 1), (200 * K, 32))[: 1 if name == "count" else 2]:
                 rows //= 10 if name == "median" else 1
                 yield case(name, rows, rows // 40, width, ordered=ordered)
+    yield case("var", 2 * M, 500, 1, ordered=False)
     for name in ("var", "normalize", "softmax", "logsumexp"):
         yield case(name, 2 * M, 50 * K, 1, gradient=True)
         yield case(name, 200 * K, 5 * K, 32, gradient=True)

@@ -1,91 +1,114 @@
 """The fused gather, beside a gather and then a scatter."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import sparse
 
 import jsegment
 from benchmarks import inputs, pytorch
-from benchmarks.inputs import K, M
+from benchmarks.inputs import Graph, K, M
 from benchmarks.reductions import both, with_gradient
-from benchmarks.timing import BASELINE, OURS, Case, Job, jitted
+from benchmarks.timing import BASELINE, OURS, Case, Job, Run, jitted
+
+GRAPHS: dict[str, Callable[[], Graph]] = {
+    "tolokers": inputs.tolokers,
+    "1M → 50k": functools.partial(inputs.random_graph, M, 50 * K),
+    "1M → 50k power-law": functools.partial(inputs.random_graph, M, 50 * K, "power-law"),
+}
+SWEPT = list(GRAPHS)[:2]
+WIDTHS = [1, 2, 3, 5, 8, 12, 16, 17, 24, 32, 33, 48, 64, 65, 72, 100, 128, 129, 200, 256, 384, 512]
+WIDEST_PLAIN = 72  # Past this, jax.ops holds gigabytes, and is far from being the best peer.
+
+
+def _sparse_product(graph: Graph, table: np.ndarray, weights: np.ndarray | None) -> Run:
+    pointers = np.searchsorted(graph.receivers, np.arange(graph.nodes + 1)).astype(np.int32)
+    entries = np.ones(len(graph.senders), table.dtype) if weights is None else weights.ravel()
+    matrix = sparse.BCSR((entries, graph.senders, pointers), shape=(graph.nodes, graph.nodes))
+    return jitted(lambda a, x: a @ x, matrix, table.reshape(graph.nodes, -1))
 
 
 def case(
-    edges: int,
-    nodes: int,
+    name: str,
     width: int,
     *,
     op: str = "sum",
     ordered: bool = True,
-    sizes: str = "uniform",
     heads: int = 0,
     gradient: bool = False,
     prepared: bool = False,
     dtype: Any = np.float32,
-    target: float = 0.95,
 ) -> Case:
     """With `heads`, each edge has so many weights. `prepared` gives us a `Segments` twice."""
-    scatter = both(op, nodes, ordered)[BASELINE]
-
-    def ours(operands: Any, indices: Any, ids: Any) -> Array:
-        return jsegment.gather_reduce(operands[0], indices, ids, nodes, op=op, weights=operands[1])
-
-    def baseline(operands: Any, indices: Array, ids: Array) -> Array:
-        table, weights = operands
-        return scatter(table[indices] * weights[..., None] if heads else table[indices], ids)
 
     def build() -> Job:
-        table = inputs.values(nodes, *((heads, width // heads) if heads else (width,)), dtype=dtype)
-        weights = inputs.values(edges, heads, seed=2) if heads else None
-        ids = inputs.ids(edges, nodes, ordered=ordered, sizes=sizes)
-        indices = inputs.ids(edges, nodes, ordered=False, sizes=sizes, seed=3)
-        graph = [jsegment.Segments.from_ids(x, nodes) if prepared else x for x in (indices, ids)]
+        graph = GRAPHS[name]() if ordered else GRAPHS[name]().shuffled()
+        nodes, *ends = graph
+        scatter = both(op, nodes, ordered)[BASELINE]
+
+        def ours(operands: Any, indices: Any, ids: Any) -> Array:
+            table, weights = operands
+            return jsegment.gather_reduce(table, indices, ids, nodes, op=op, weights=weights)
+
+        def baseline(operands: Any, indices: Array, ids: Array) -> Array:
+            table, weights = operands
+            return scatter(table[indices] * weights[..., None] if heads else table[indices], ids)
+
+        per_edge = (heads,) * (heads > 1)
+        table = inputs.values(nodes, *per_edge, width // max(heads, 1), dtype=dtype)
+        weights = inputs.values(len(ends[0]), *per_edge, seed=2) if heads else None
+        given = [jsegment.Segments.from_ids(x, nodes) if prepared else x for x in ends]
         transform = with_gradient if gradient else lambda function: function
-        runs = {
-            OURS: jitted(transform(ours), (table, weights), *graph),
-            BASELINE: jitted(transform(baseline), (table, weights), indices, ids),
-        }
+        runs = {OURS: jitted(transform(ours), (table, weights), *given)}
+        if width <= WIDEST_PLAIN or gradient:
+            runs[BASELINE] = jitted(transform(baseline), (table, weights), *ends)
         if ordered and op == "sum" and heads <= 1 and not gradient:
-            runs |= pytorch.bags(table, indices, ids, nodes, weights)
+            runs |= pytorch.bags(table, *ends, nodes, weights)
+            if dtype == np.float32:
+                runs["BCSR @ x"] = _sparse_product(graph, table, weights)
         return Job(runs, tolerance=0.1 if dtype == jnp.bfloat16 else 1e-3)
 
     kind = "" if dtype == np.float32 else f"{np.dtype(dtype).name} "
     details = [
         f"{'sorted' if ordered else 'unsorted'} {kind}gather and {op}",
-        inputs.size(edges, nodes, width),
-        sizes != "uniform" and f"{sizes} sizes",
+        f"{name} × {width}",
         heads and ("weighted" if heads == 1 else f"{heads} weighted heads"),
         gradient and "value and gradient",
         prepared and "Segments",
     ]
-    return Case(", ".join(filter(None, details)), build, target)
+    return Case(", ".join(filter(None, details)), build)
 
 
 def main_cases() -> Iterator[Case]:
-    graph = functools.partial(case, M, 50 * K, 64)
-    yield graph(target=20)
-    yield graph(ordered=False, target=6)
-    yield graph(gradient=True, target=8)
-    yield graph(gradient=True, sizes="power-law", target=8)
+    yield case("tolokers", 72, heads=1, gradient=True)
+    yield case("1M → 50k", 64)
+    yield case("1M → 50k", 64, ordered=False)
+    yield case("1M → 50k", 64, gradient=True)
+
+
+def sweep(name: str) -> Iterator[Case]:
+    return (case(name, width, heads=1) for width in WIDTHS)
 
 
 def other_cases() -> Iterator[Case]:
-    graph = functools.partial(case, M, 50 * K, 64)
-    yield graph(ordered=False, prepared=True)
-    yield graph(gradient=True, prepared=True)
-    yield graph(heads=1)
-    yield graph(heads=1, gradient=True)
+    for width in (2, 3, 5):
+        yield case("tolokers", width)
+    for name, width in (("tolokers", 16), ("tolokers", 72), ("1M → 50k", 64)):
+        trained = functools.partial(case, name, width, heads=1, gradient=True)
+        if width != 72:
+            yield trained()
+        yield trained(ordered=False)
+        yield trained(ordered=False, prepared=True)
+    graph = functools.partial(case, "1M → 50k", 64)
+    yield case("1M → 50k power-law", 64, gradient=True)
     yield graph(heads=4, gradient=True)
     yield graph(op="mean")
     yield graph(op="max")
     yield graph(op="max", gradient=True)
     yield graph(dtype=jnp.bfloat16)
-    for width in (1, 3, 7, 16, 100, 512):
-        edges = min(2 * M, 32 * M // width // K * K)
-        yield case(edges, edges // 20, width)
-        yield case(edges, edges // 20, width, ordered=False, heads=1, gradient=True)
+    for width in (1, 3, 7):
+        yield case("1M → 50k", width, ordered=False, heads=1, gradient=True)

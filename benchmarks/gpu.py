@@ -73,13 +73,13 @@ def contest(result: timing.Result, ours: str) -> timing.Result:
 
 def row(result: timing.Result) -> str:
     default, kernels = contest(result, OURS), contest(result, KERNELS)
-    peer = default.best_peer
+    peer = min(result.seconds.keys() - set(_JAX_COLUMNS), key=result.seconds.get, default=None)
     cells = [
         result.case.name,
         *(report.milliseconds(result.seconds.get(name)) for name in _JAX_COLUMNS),
         f"{report.milliseconds(result.seconds[peer])} `{peer}`" if peer else "",
         report.milliseconds(result.floor),
-        *(f"**{each.speedup:.2f}×**" for each in (default, kernels)),
+        *(f"**{each.speedup(BASELINE):.2f}×**" for each in (default, kernels)),
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -135,7 +135,9 @@ def main() -> None:
         arguments.write.mkdir(parents=True, exist_ok=True)
         if charted and importlib.util.find_spec("matplotlib"):
             title = f'implementation="native", on {setting}'
-            report.write_chart(arguments.write / "results-gpu.svg", title, charted)
+            from benchmarks import charts
+
+            charts.speedups(arguments.write / "results-gpu.svg", title, charted)
             parts.insert(2, "![The kernels' speed-up over jax.ops](results-gpu.svg)")
         (arguments.write / "results-gpu.md").write_text("\n\n".join(parts) + "\n")
 

@@ -64,7 +64,7 @@ def training_step(layer: Layer) -> Callable[..., Any]:
     return step
 
 
-def case(title: str, ours: Layer, baseline: Layer, attention: bool, target: float) -> Case:
+def case(title: str, ours: Layer, baseline: Layer, attention: bool) -> Case:
     def build() -> Job:
         receivers = inputs.ids(EDGES, NODES, ordered=True, sizes="power-law")
         senders = inputs.ids(EDGES, NODES, ordered=False, sizes="power-law", seed=3)
@@ -87,9 +87,9 @@ def case(title: str, ours: Layer, baseline: Layer, attention: bool, target: floa
         runs |= pytorch.geometric(parameters, RATE, x, senders, receivers, norm)
         return Job(runs, tolerance=1e-2)
 
-    return Case(f"{title}, training step, {inputs.size(EDGES, NODES, WIDTH)}", build, target)
+    return Case(f"{title}, training step, {inputs.size(EDGES, NODES, WIDTH)}", build)
 
 
 def cases() -> Iterator[Case]:
-    yield case("two-layer GCN", gcn_ours, gcn_baseline, False, 4)
-    yield case(f"two-layer GAT with {HEADS} heads", gat_ours, gat_baseline, True, 3)
+    yield case("two-layer GCN", gcn_ours, gcn_baseline, False)
+    yield case(f"two-layer GAT with {HEADS} heads", gat_ours, gat_baseline, True)

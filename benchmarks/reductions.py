@@ -69,7 +69,6 @@ def case(
     form: str = "",
     batch: int = 1,
     peers: bool = False,
-    target: float = 0.95,
     **options: Any,
 ) -> Case:
     transform, data_batched, ids_batched = FORMS[form]
@@ -85,13 +84,10 @@ def case(
             name: jitted(transform(f), data, ids)
             for name, f in both(op, segments, ordered, **options).items()
         }
-        sums = {}
-        if op in ("mean", "sqrt_n"):
-            sums["our own sum"] = jitted(transform(both("sum", segments, ordered)[OURS]), data, ids)
         if peers:
             runs |= pytorch.reductions(op, data, ids, segments, ordered)
         # Some peers accumulate in bfloat16.
-        return Job(runs, data.nbytes + ids.nbytes, 0.1 if dtype == jnp.bfloat16 else 1e-3, sums)
+        return Job(runs, data.nbytes + ids.nbytes, 0.1 if dtype == jnp.bfloat16 else 1e-3)
 
     kind = "" if dtype == np.float32 else f"{np.dtype(dtype).name} "
     details = [
@@ -101,28 +97,29 @@ def case(
         form + f" of {inputs.short(batch)}" * data_batched,
         *(f"{name}={value!r}" for name, value in options.items()),
     ]
-    return Case(", ".join(filter(None, details)), build, target)
+    return Case(", ".join(filter(None, details)), build)
 
 
 def main_cases() -> Iterator[Case]:
     peered = functools.partial(case, peers=True)
-    yield peered("sum", 8 * M, 100 * K, 1, target=4)
-    yield peered("max", 8 * M, 100 * K, 1, target=4)
-    yield peered("max", 8 * M, 100 * K, 1, sizes="power-law", target=4)
-    yield peered("sum", 8 * M, 100 * K, 1, ordered=False, target=1.5)
-    yield peered("sum", 2 * M, 100 * K, 8, target=1.2)
+    yield peered("sum", 8 * M, 100 * K, 1)
+    yield peered("max", 8 * M, 100 * K, 1)
+    yield peered("max", 8 * M, 100 * K, 1, sizes="power-law")
+    yield peered("sum", 8 * M, 100 * K, 1, ordered=False)
+    yield peered("sum", 2 * M, 100 * K, 8)
     yield peered("sum", 2 * M, 100 * K, 8, ordered=False)
     yield peered("sum", M, 50 * K, 64)
-    yield peered("max", M, 50 * K, 64, ordered=False, target=1.2)
-    yield peered("sum", M, 50 * K, 64, dtype=jnp.bfloat16, target=2.5)
-    yield case("max", M, 50 * K, 64, form="value and gradient", target=2.5)
+    yield peered("sum", M, 50 * K, 64, ordered=False)
+    yield peered("max", M, 50 * K, 64, ordered=False)
+    yield peered("sum", M, 50 * K, 64, dtype=jnp.bfloat16)
+    yield case("max", M, 50 * K, 64, form="value and gradient")
 
 
 def other_ops() -> Iterator[Case]:
     yield case("max", M, 50 * K, 64, form="value and gradient", ties="split")
     for ordered in (True, False):
         for shape in ((8 * M, 100 * K, 1), (M, 50 * K, 64)):
-            for op in ("sum", "mean", "sqrt_n", "prod"):
+            for op in ("mean", "prod"):
                 yield case(op, *shape, ordered=ordered)
             yield case("sum", *shape, ordered=ordered, form="value and gradient")
 
@@ -135,9 +132,6 @@ def cliffs() -> Iterator[Case]:
                 rows = min(4 * M, 32 * M // width // K * K)
                 yield each(rows, rows // 20, width)
             yield each(M, 10 * K, 64)
-            for width in (1, 4, 32):  # Mostly too little work for a second core.
-                yield each(30 * K, 7500, width)
-                yield each(K, 250, width, form="scan", batch=16)
             for rows, width in ((2 * M, 1), (M, 4), (250 * K, 32)):
                 if ordered:
                     yield each(rows, 1, width)
@@ -148,5 +142,37 @@ def cliffs() -> Iterator[Case]:
                 yield each(50 * K, 2500, 8, form=form, batch=16)
                 yield each(200, 20, 1, form=form, batch=4 * K)
                 yield each(40, 8, 4, form=form, batch=10 * K)
-            for width in (1, 16):
+
+
+def in_cache() -> Iterator[Case]:
+    """Mostly too little work for a second core. A `scan` takes the dispatch out of small calls."""
+    for ordered in (True, False):
+        for op, widths in (("sum", (1, 3, 8, 32)), ("max", (1, 32))):
+            each = functools.partial(case, op, ordered=ordered)
+            for width in widths:
                 yield each(100, 10, width, form="scan", batch=K)
+                yield each(300, 30, width, form="scan", batch=64)
+                yield each(2 * K, 500, width, form="scan", batch=16)
+                yield each(30 * K, 1500, width)
+
+
+def forces(atoms: int, gradient: bool) -> Case:
+    """Adds each pair's force to the neighbour, whose ids are in no order."""
+
+    def build() -> Job:
+        ids = inputs.neighbour_list(atoms).senders
+        data = inputs.values(len(ids), 3)
+        transform = with_gradient if gradient else lambda function: function
+        runs = {
+            name: jitted(transform(f), data, ids) for name, f in both("sum", atoms, False).items()
+        }
+        if not gradient:
+            runs |= pytorch.reductions("sum", data, ids, atoms, False)
+        return Job(runs, data.nbytes + ids.nbytes)
+
+    size = inputs.size(50 * atoms, atoms, 3)
+    return Case(f"forces over a neighbour list, {size}" + ", value and gradient" * gradient, build)
+
+
+def molecular() -> Iterator[Case]:
+    return (forces(atoms, gradient) for atoms in (K, 100 * K) for gradient in (False, True))

@@ -29,7 +29,6 @@ class Job:
 class Case:
     name: str
     build: Callable[[], Job]
-    target: float = 0.95  # The speed-up over jax.ops that is aimed at.
 
 
 @dataclasses.dataclass
@@ -38,14 +37,13 @@ class Result:
     seconds: dict[str, float]
     floor: float | None
 
-    @property
-    def speedup(self) -> float:
-        return self.seconds[BASELINE] / self.seconds[OURS]
+    def speedup(self, over: str) -> float:
+        return self.seconds[over] / self.seconds[OURS]
 
     @property
-    def best_peer(self) -> str | None:
-        peers = self.seconds.keys() - {OURS, BASELINE}
-        return min(peers, key=self.seconds.__getitem__, default=None)
+    def best_peer(self) -> str:
+        """The fastest of the others, which may be `jax.ops`."""
+        return min(self.seconds.keys() - {OURS}, key=self.seconds.__getitem__)
 
 
 def jitted(function: Callable[..., Any], *arguments: Any) -> Run:
@@ -69,13 +67,14 @@ def measure(
         job.runs = {name: job.runs[name] for name in (OURS, BASELINE)}
     output_bytes = _check(case.name, job)
     job.runs |= job.unchecked
-    # Short calls are timed in batches. An untimed call first undoes what the previous run did to
-    # the caches and the allocator.
-    calls = {name: max(1, int(0.02 / _time(run, 1))) for name, run in job.runs.items()}
+    # Short calls are timed in batches. Untimed calls first undo what the previous run did to the
+    # caches and the allocator, and outlast its spinning threads.
+    first = {name: _time(run, 1) for name, run in job.runs.items()}
+    calls = {name: max(1, int(0.02 / seconds)) for name, seconds in first.items()}
     samples: dict[str, list[float]] = {name: [] for name in job.runs}
     for _ in range(rounds):
         for name, run in job.runs.items():
-            _time(run, 1)
+            _time(run, calls[name] // 2 + (first[name] < 0.1))
             samples[name].append(_time(run, calls[name]) / calls[name])
     floor = None
     if bytes_per_second and job.input_bytes:

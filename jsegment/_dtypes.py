@@ -33,7 +33,6 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float32) if is_inexact(dtype) and dtype.itemsize < 4 else dtype
 
 
-@functools.cache
 def floating(dtype: DTypeLike) -> np.dtype:
     """The dtype of a mean, as in `jax.numpy`."""
     dtype = np.dtype(dtype)

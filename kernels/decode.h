@@ -40,7 +40,7 @@ inline Spec decode_spec(ffi::Span<const int64_t> fields) {
   const auto up_to = [](int64_t value, auto last) {
     return value >= 0 && value <= static_cast<int64_t>(last);
   };
-  require(up_to(spec.slot, Slot::kSegments) && up_to(spec.op, Op::kRank) &&
+  require(up_to(spec.slot, Slot::kSegments) && up_to(spec.op, Op::kMoments) &&
               up_to(spec.scale, Scale::kRms) && up_to(spec.factor, Factor::kExp) &&
               up_to(spec.reverse, 1) && up_to(spec.exclusive, 1),
           "an option out of range");
@@ -50,10 +50,11 @@ inline Spec decode_spec(ffi::Span<const int64_t> fields) {
   require(spec.heads > 0 && spec.width % spec.heads == 0, "heads that do not divide its width");
 
   const auto has = [&](Role role) { return spec.roles >> role & 1; };
-  const bool probes = spec.op == static_cast<int64_t>(Op::kRank) ||
+  const bool moments = spec.op == static_cast<int64_t>(Op::kMoments);
+  const bool probes = spec.op >= static_cast<int64_t>(Op::kRank) ||
                       (spec.factor && spec.factor != static_cast<int64_t>(Factor::kFirst));
   require(up_to(spec.roles, (1 << kOut) - 1) && has(kIds) && (!probes || has(kProbe)) &&
-              (!(probes || spec.factor) || has(kCenter)),
+              (!(probes || spec.factor) || has(kCenter) || moments),
           "an operand that is missing or unknown");
   return spec;
 }
@@ -71,6 +72,7 @@ inline std::pair<int64_t, int64_t> expected_shape(const Job& job, int role) {
     case kOffset: return {job.num_segments, job.width};
     case kFill: return {1, 1};
     case kOut:
+      if (job.op == Op::kMoments) return {3 * job.num_segments, 1};
       return {job.reduces() ? job.groups() : job.edges,
               job.slot == Slot::kWeights ? heads : job.width};
     default: return {job.edges, 1};
@@ -125,8 +127,13 @@ inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out
   }
   add(kOut, out);
   // Only a count or a function of a deviation is a term by itself.
-  const bool stands_alone = job[kOut].type == Type::kS32 || job.factor >= Factor::kDeviation;
+  const bool stands_alone =
+      job[kOut].type == Type::kS32 || job.factor >= Factor::kDeviation || job.op == Op::kMoments;
   require(job[kTable] || job[kSegments] || (stands_alone && !job[kWeights]), "no rows to read");
+
+  require(job.op != Op::kMoments ||
+              (job.width == 1 && job.slot == Slot::kSegments && job[kOut].type == Type::kF32),
+          "moments of anything but float32 scalars");
 
   call.examples = 1;
   for (int64_t axis = 0; axis < spec.batch_rank; ++axis) call.examples *= out.dimensions()[axis];

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from hypothesis import strategies as st
 
-ROWS = [1, 2, 15, 17, 33, 127, 129, 160, 161, 255, 257, 1023, 1025, 2100, 5000, 70_000, 140_000]
+ROWS = [1, 2, 15, 17, 33, 127, 129, 160, 161, 257, 513, 1023, 1025, 2100, 5000, 70_000, 140_000]
 WIDTHS = [
     (),
     (),

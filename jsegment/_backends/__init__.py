@@ -11,15 +11,14 @@ from jsegment._backends.spec import Shapes, Spec
 BACKENDS: dict[Route, Backend] = {Route.xla: xla, Route.cpu: cpu, Route.cuda: cuda}
 
 
-def decide(spec: Spec, shapes: Shapes, name: str, devices: int, exporting: bool) -> Choice:
+def decide(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:
     """`choose`, told what this process has. Kernels are loaded only once they are chosen."""
-    platform = Platform(name, devices, exporting)
-    if name == "cuda" and spec.implementation is None:
+    if platform.name == "cuda" and spec.implementation is None:
         platform = platform._replace(enabled=cuda.enabled(), repeatable=xla_flags.deterministic())
     choice = choose(spec, shapes, platform)
     try:
-        if choice.route not in (Route.xla, Route.refused):
-            BACKENDS[Route[name]].load()
+        if choice.route not in (Route.xla, Route.passes, Route.refused):
+            BACKENDS[Route[platform.name]].load()
     except UnavailableError as error:
         if spec.implementation is None:
             _warn_once(str(error))

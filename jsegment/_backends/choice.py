@@ -16,6 +16,7 @@ from jsegment._dtypes import INT32, accumulator
 _SHORT = 160
 # On CPU, XLA compiles this many elements into the loop around them, for less than any call costs.
 _SMALL_CALL = 4096
+_FEW_SCALARS = 512  # And it sums this many scalars in float64 for less.
 # Up to this many elements, an example of a batch costs the kernels more to set up than to reduce.
 _SMALL_EXAMPLE = 400
 _LARGE_BATCH = 2**14  # Elements in all the examples, from which it pays to transpose them.
@@ -41,6 +42,8 @@ class Route(enum.Enum):
     xla = "xla"
     cpu = "native (the CPU kernels)"
     columns = "native (the CPU kernels, with the batch as columns)"
+    sharded = "native (the CPU kernels, on each device's share)"
+    passes = "separate passes"
     cuda = "native (the CUDA kernels)"
     refused = "nothing (implementation='native' is refused)"
 
@@ -49,6 +52,7 @@ class Platform(NamedTuple):
     name: str
     devices: int = 1  # How many XLA may split the call over.
     exporting: bool = False
+    meshed: bool = False  # Whether those form one mesh, none of whose axes is manual.
     enabled: bool = True  # Whether the default may take the kernels.
     repeatable: bool = False  # Whether XLA was asked for the same bits on every run.
     load_error: str | None = None
@@ -63,6 +67,8 @@ class Choice(NamedTuple):
 def choose(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:
     spec = replace(spec, devices=platform.devices)
     route, reason = _route(spec, shapes, platform)
+    if spec.op is Op.moments and route is not Route.cpu:
+        route = Route.passes
     if route is Route.xla and platform.name == "cuda" and is_narrow(spec.features(shapes)):
         # Given the hint, XLA gives each run of rows a warp, with a thread for each column.
         spec = replace(spec, ids_sorted=False)
@@ -89,6 +95,8 @@ def _route(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str]:
         return Route.xla, "an array is empty"
     if spec.implementation == "native":
         return Route[platform.name], asked
+    if platform.devices > 1 and platform.name == "cpu" and _shares_out(spec, shapes, platform):
+        return Route.sharded, "it is a plain sum, whose shares can be added"
     if platform.devices > 1:
         return Route.xla, "jit splits it over devices, and would gather the rows for a kernel"
     return _on_cpu(spec, shapes) if platform.name == "cpu" else _on_cuda(spec, shapes, platform)
@@ -100,7 +108,9 @@ def _on_cpu(spec: Spec, shapes: Shapes) -> tuple[Route, str]:
     many = examples * elements >= _LARGE_BATCH
     if many and elements <= _SMALL_EXAMPLE and _differ_only_in_rows(spec, shapes):
         return Route.columns, "the examples are many and small, and share their ids"
-    small = spec.edges(shapes) <= _SHORT and elements <= (_SMALL_EXAMPLE if many else _SMALL_CALL)
+    scalar_sum = spec.op is Op.sum and math.prod(spec.features(shapes)) == 1
+    short = spec.edges(shapes) <= (_FEW_SCALARS if scalar_sum and not many else _SHORT)
+    small = short and elements <= (_SMALL_EXAMPLE if many else _SMALL_CALL)
     if small and spec.op not in _SCANS:
         return Route.xla, "it is so small that XLA's inline loop costs less than a call"
     return Route.cpu, "they are faster at this size"
@@ -110,7 +120,7 @@ def _on_cuda(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str
     edges = spec.examples(shapes) * spec.edges(shapes)
     if not platform.enabled:
         return Route.xla, "the CUDA kernels are off unless JSEGMENT_CUDA=1"
-    if platform.repeatable and spec.races(shapes):
+    if (platform.repeatable or spec.repeatable) and spec.races(shapes):
         return Route.xla, "a kernel would have to sort the ids to repeat its bits"
     if edges < _FEWEST_EDGES or edges * math.prod(spec.features(shapes)) < _FEWEST_TERMS:
         return Route.xla, "it is too small to repay a kernel's launches"
@@ -124,9 +134,22 @@ def _on_cuda(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str
     return Route.cuda, "JSEGMENT_CUDA=1 offers them, and it is large"
 
 
+def _shares_out(spec: Spec, shapes: Shapes, platform: Platform) -> bool:
+    edges, plain = spec.edges(shapes), spec.op is Op.sum and spec.factor is Factor.none
+    return (
+        plain
+        and platform.meshed
+        and not spec.batch_rank
+        and edges % platform.devices == 0
+        and edges // platform.devices > _SHORT
+        # Every device gets the whole table, and all the segments.
+        and edges >= max(spec.table_rows, spec.num_segments)
+    )
+
+
 def _differ_only_in_rows(spec: Spec, shapes: Shapes) -> bool:
     batched = {r for r, x in shapes.present().items() if math.prod(x.shape[: spec.batch_rank]) > 1}
-    by_column = spec.slot is not Slot.weights and spec.op is not Op.rank
+    by_column = spec.slot is not Slot.weights and spec.op not in (Op.rank, Op.moments)
     return by_column and bool(batched) and batched <= BY_COLUMN
 
 

@@ -102,7 +102,7 @@ def _driver_major() -> int:
 def lower(
     ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, shapes: Shapes
 ) -> Lowered:
-    if spec.races(shapes) and xla_flags.deterministic():
+    if spec.races(shapes) and (spec.repeatable or xla_flags.deterministic()):
         values, shapes = _with_order(ctx, values, spec, shapes)
     (result,) = ctx.avals_out
     # As a result, scratch memory is XLA's to plan, and is ours until the stream is done with it.

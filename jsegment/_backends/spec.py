@@ -40,6 +40,9 @@ class Op(enum.IntEnum):
     others = 5  # The product of the other rows of the segment.
     # The edge whose probe comes `center`-th in its segment, in a stable sort with NaN last; or 0.
     rank = 6
+    # Three blocks of rows: the probe's mean as a center and an offset, then its squared deviations
+    # under the scale. It is defined by other calls, in `_primitive/moments.py`.
+    moments = 7
 
 
 class Factor(enum.IntEnum):
@@ -119,6 +122,8 @@ class Spec:
     tolerance: float = 0.0
     reverse: bool = False
     exclusive: bool = False
+    refined: bool = False  # Whether moments need their mean to the last bit.
+    repeatable: bool = False  # Whether the ids had a sort, which promised the same bits every run.
     head_rank: int = 0  # How many feature axes a result in the weights' slot keeps.
     batch_rank: int = 0
     ids_sorted: bool = False  # Whether the ids are known never to decrease, with any padding last.
@@ -174,4 +179,4 @@ class Spec:
         if not self.reduces(operands):
             return (*batch, self.edges(operands), *features)
         rows = self.num_segments if self.slot is Slot.segments else self.table_rows
-        return (*batch, rows, *features)
+        return (*batch, 3 * rows if self.op is Op.moments else rows, *features)

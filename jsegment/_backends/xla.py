@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -33,14 +33,19 @@ def lower(
         return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
 
 
+def each_example(
+    function: Callable[[Spec, Operands[Array]], Array], spec: Spec, operands: Operands[Array]
+) -> Array:
+    """Maps a function over the first batch axis."""
+    each = functools.partial(function, dataclasses.replace(spec, batch_rank=spec.batch_rank - 1))
+    axes = jax.tree.map(lambda value: None if value.shape[0] == 1 else 0, operands)
+    squeezed = jax.tree.map(lambda value: value[0] if value.shape[0] == 1 else value, operands)
+    return jax.vmap(each, (axes,), axis_size=spec.shape(operands)[0])(squeezed)
+
+
 def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
     if spec.batch_rank:
-        inner = dataclasses.replace(spec, batch_rank=spec.batch_rank - 1)
-        axes = jax.tree.map(lambda value: None if value.shape[0] == 1 else 0, operands)
-        squeezed = jax.tree.map(lambda value: value[0] if value.shape[0] == 1 else value, operands)
-        each = functools.partial(evaluate, inner)
-        return jax.vmap(each, (axes,), axis_size=spec.shape(operands)[0])(squeezed)
-
+        return each_example(evaluate, spec, operands)
     ids = narrow(operands.ids)
     rows = None if operands.indices is None else narrow(operands.indices)
     has_segment = (ids >= 0) & (ids < spec.num_segments)

@@ -18,6 +18,7 @@ from jsegment._frontend.canonical import over_segments
 from jsegment._frontend.options import Implementation, Options, OutSharding, Validate, non_negative
 from jsegment._frontend.segments import Segments
 from jsegment._primitive.edges import Edges, Probe, Terms
+from jsegment._primitive.moments import moments
 from jsegment._pytree import pytree, static
 
 
@@ -117,7 +118,8 @@ class Variance:
 
     def __call__(self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:
         x = data.astype(floating(data.dtype))
-        result = (_std if self.root else _var)(_Sample.about(edges, x, _first_rows(edges, x)))
+        sample = _Sample(edges, x, *moments(edges, x, Scale.rms if self.root else Scale.mean))
+        result = _std(sample) if self.root else _var(sample)
         if self.ddof:
             counts = align(edges.counts(), result).astype(result.dtype)
             ratio = counts / jnp.where(counts > self.ddof, counts - self.ddof, 1)
@@ -132,30 +134,21 @@ class _Normalize:
     def __call__(self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:
         x = data.astype(dtype)
         # Every row of the result shows the mean's error, which is large if the first is an outlier.
-        rough = _Sample.about(edges, x, _first_rows(edges, x))
-        sample = _Sample.about(edges, x, rough.center + _rounded(rough.offset))
+        sample = _Sample(edges, x, *moments(edges, x, Scale.rms, refined=True))
         return _standardized(self.eps, dtype, sample, fill)
 
 
 class _Sample(NamedTuple):
-    """Each segment's mean is `center + offset`. Neither of those has a derivative."""
+    """Rows, and their `Moments`. Those get their derivatives here."""
 
     edges: Edges
     x: Array
     center: Array
     offset: Array
+    spread: Array
 
-    @staticmethod
-    def about(edges: Edges, x: Array, center: Array) -> "_Sample":
-        terms = Terms(probe=Probe(Factor.deviation, lax.stop_gradient(x), center))
-        return _Sample(edges, x, center, edges.reduce(center.dtype, terms, scale=Scale.mean))
-
-    def probe(self, factor: Factor) -> Probe:
-        return Probe(factor, self.x, self.center, self.offset)
-
-    def squares(self, scale: Scale) -> Array:
-        terms = Terms(probe=self.probe(Factor.square))
-        return self.edges.reduce(real_part(self.center.dtype), terms, scale=scale)
+    def probe(self) -> Probe:
+        return Probe(Factor.deviation, self.x, self.center, self.offset)
 
     def covariance(self, deviations: Array, rows: Array) -> Array:
         terms = Terms(rows, deviations.conj())
@@ -167,28 +160,9 @@ class _Sample(NamedTuple):
         return edges.map(wide, Terms(rows)) - edges.map(wide, Terms(segments=mean))
 
 
-def _first_rows(edges: Edges, x: Array) -> Array:
-    """A center that is exact, so that equal rows differ from it by 0 however they are summed."""
-    wide = accumulator(x.dtype)
-    if x.shape[0] == 0:
-        return jnp.zeros((edges.num_segments, *x.shape[1:]), wide)
-    first = edges.first(Terms(lax.iota(np.int32, edges.ids.shape[0])))
-    rows = lax.stop_gradient(x).at[first].get(mode="clip", wrap_negative_indices=False)
-    rows = jnp.where(align(first >= 0, rows), rows.astype(wide), 0)
-    return rows if edges.axis_name is None else lax.psum(rows, edges.axis_name)
-
-
-def _rounded(x: Array) -> Array:
-    """Clears the last bit. XLA computes a value anew for each use, and could otherwise fuse the
-    product behind it into a sum in one of them, and round it in another."""
-    if jnp.iscomplexobj(x):
-        return lax.complex(_rounded(x.real), _rounded(x.imag))
-    return (x.view(f"int{8 * x.dtype.itemsize}") & -2).view(x.dtype)
-
-
 @jax.custom_jvp
 def _deviations(sample: _Sample) -> Array:
-    return sample.edges.map(sample.center.dtype, Terms(probe=sample.probe(Factor.deviation)))
+    return sample.edges.map(sample.center.dtype, Terms(probe=sample.probe()))
 
 
 @_deviations.defjvp
@@ -199,7 +173,7 @@ def _deviations_jvp(primals: tuple[_Sample], tangents: tuple[_Sample]) -> tuple[
 
 @jax.custom_jvp
 def _var(sample: _Sample) -> Array:
-    return sample.squares(Scale.mean)
+    return sample.spread
 
 
 @_var.defjvp
@@ -210,7 +184,7 @@ def _var_jvp(primals: tuple[_Sample], tangents: tuple[_Sample]) -> tuple[Array, 
 
 @jax.custom_jvp
 def _std(sample: _Sample) -> Array:
-    return sample.squares(Scale.rms)  # It may be in range where the variance is not.
+    return sample.spread
 
 
 @_std.defjvp
@@ -243,9 +217,7 @@ _Inputs = tuple[_Sample, Array | None]
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _standardized(eps: float, dtype: np.dtype, sample: _Sample, fill: Array | None) -> Array:
     scale = _scale(eps, sample).astype(accumulator(dtype))
-    return sample.edges.map(
-        dtype, Terms(segments=scale, probe=sample.probe(Factor.deviation)), fill
-    )
+    return sample.edges.map(dtype, Terms(segments=scale, probe=sample.probe()), fill)
 
 
 @_standardized.defjvp

@@ -34,7 +34,9 @@ def _jvp(
     elif linear and (spec.op not in (Op.sum, Op.cumsum) or spec.scale is Scale.rms):
         raise NotImplementedError(_NO_RULE.format(f"{spec.op.name} with scale {spec.scale.name}"))
     # A tie mask is flat wherever it has a slope, and the fill gets no gradient by contract.
-    elif spec.factor in SMOOTH_FACTORS and (probed := moved.keys() - linear.keys() - {"fill"}):
+    elif (spec.factor in SMOOTH_FACTORS or spec.op is Op.moments) and (
+        probed := moved.keys() - linear.keys() - {"fill"}
+    ):
         raise NotImplementedError(_NO_RULE.format(f"{spec.factor.name} in its {min(probed)}"))
     terms = [bind(spec, operands._replace(fill=None).having(r, t)) for r, t in linear.items()]
     if not terms:

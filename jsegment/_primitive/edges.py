@@ -64,9 +64,7 @@ class Edges:
     ) -> Array:
         """A row for each segment."""
         if self.axis_name is None:
-            return self._bind(
-                Spec(slot=Slot.segments, dtype=dtype, op=op, scale=scale), terms, fill
-            )
+            return self.call(Spec(slot=Slot.segments, dtype=dtype, op=op, scale=scale), terms, fill)
         partial = self.local().reduce(accumulator(dtype), terms, op)
         totals = collectives.join(op, partial, self.axis_name)
         if scale is not Scale.none:
@@ -75,7 +73,7 @@ class Edges:
 
     def map(self, dtype: np.dtype, terms: Terms, fill: ArrayLike | None = None) -> Array:
         """A row for each edge."""
-        return self._bind(Spec(slot=Slot.table, dtype=dtype), terms, fill)
+        return self.call(Spec(slot=Slot.table, dtype=dtype), terms, fill)
 
     def scan(
         self,
@@ -88,7 +86,7 @@ class Edges:
     ) -> Array:
         """A row for each edge, which depends on the other rows of its segment."""
         spec = Spec(slot=Slot.table, dtype=dtype, op=op, reverse=reverse, exclusive=exclusive)
-        return self._bind(spec, Terms(rows), fill)
+        return self.call(spec, Terms(rows), fill)
 
     def counts(self) -> Array:
         return self.reduce(INT32, Terms())
@@ -104,7 +102,7 @@ class Edges:
             return result
         return jnp.where(align(self.counts() > 0, result), result, jnp.asarray(fill, result.dtype))
 
-    def _bind(self, spec: Spec, terms: Terms, fill: ArrayLike | None) -> Array:
+    def call(self, spec: Spec, terms: Terms, fill: ArrayLike | None) -> Array:
         probe = terms.probe
         spec = replace(
             spec,

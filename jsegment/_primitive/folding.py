@@ -33,8 +33,7 @@ def fold_examples(
     rank, edges = spec.batch_rank, spec.edges(operands)
     examples = spec.shape(operands)[axis]
     if (
-        order is not None  # The folded edges would have lost their sort.
-        or (stays is not None and (spec.slot is Slot.segments or stays.shape[axis] != 1))
+        (stays is not None and (spec.slot is Slot.segments or stays.shape[axis] != 1))
         or any(map(jax.export.is_symbolic_dim, (examples, edges, rows)))
         or examples * max(edges, rows) > INT32_MAX
     ):
@@ -58,6 +57,7 @@ def fold_examples(
     if spec.factor is Factor.first:
         present["center"] = shifted(present["center"], edges)
     joined = {role: value if role == "probe" else join(value) for role, value in present.items()}
+    spec = replace(spec, ids_sorted=False, repeatable=spec.repeatable or order is not None)
     if spec.slot is Slot.table:
-        return replace(spec, ids_sorted=False, num_segments=examples * rows), Operands(**joined)
-    return replace(spec, ids_sorted=False, table_rows=examples * rows), Operands(**joined)
+        return replace(spec, num_segments=examples * rows), Operands(**joined)
+    return replace(spec, table_rows=examples * rows), Operands(**joined)

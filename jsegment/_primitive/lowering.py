@@ -10,29 +10,42 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from jsegment._backends import BACKENDS, decide
-from jsegment._backends.choice import Route
+from jsegment._backends.choice import Platform, Route
 from jsegment._backends.protocol import Lowered
 from jsegment._backends.spec import Operands, Roles, Shapes, Spec
-from jsegment._primitive import columns
+from jsegment._primitive import columns, moments, partitioning
 from jsegment._primitive.core import primitive
+
+# These routes are other calls of the primitive.
+REWRITES = {
+    Route.columns: columns.evaluate,
+    Route.passes: moments.evaluate,
+    Route.sharded: partitioning.evaluate,
+}
 
 
 def lower(
-    platform: str, ctx: mlir.LoweringRuleContext, *values: ir.Value, roles: Roles, spec: Spec
+    name: str, ctx: mlir.LoweringRuleContext, *values: ir.Value, roles: Roles, spec: Spec
 ) -> Lowered:
     shapes, module = cast(Shapes, Operands.named(roles, ctx.avals_in)), ctx.module_context
-    choice = decide(spec, shapes, platform, _devices(module), module.lowering_parameters.for_export)
+    exporting, mesh = module.lowering_parameters.for_export, partitioning.mesh_of(ctx)
+    choice = decide(spec, shapes, Platform(name, _devices(module), exporting, mesh is not None))
     if choice.route is Route.refused:
         raise NotImplementedError(
             f"implementation='native' has no kernel on {'/'.join(module.platforms)}: "
             f"{choice.reason}. Use implementation=None to fall back to XLA."
         )
-    if choice.route is not Route.columns:
+    if choice.route in BACKENDS:
         return BACKENDS[choice.route].lower(ctx, values, choice.spec, shapes)
 
     def rewritten(*arrays: Array) -> Sequence[Array]:
-        return [columns.evaluate(spec, Operands.named(roles, arrays))]
+        return [REWRITES[choice.route](spec, Operands.named(roles, arrays))]
 
+    ctx = (
+        partitioning.with_devices(ctx, mesh)
+        if mesh is not None and choice.route is Route.sharded
+        else ctx
+    )
     return mlir.lower_fun(rewritten)(ctx, *values)
 
 

@@ -1,5 +1,9 @@
 """Checks that a `Spec` and its operands agree. The kernels take their sizes from the `Spec`."""
 
+import math
+
+import numpy as np
+
 from jsegment._backends.spec import Factor, Op, Scale, Shapes, Slot, Spec
 
 
@@ -13,6 +17,9 @@ def _fault(spec: Spec, operands: Shapes) -> str | None:
     present, rank = operands.present(), spec.batch_rank
     if operands.ids is None or len(operands.ids.shape) != rank + 1:
         return "ids must be a vector"
+    if spec.op is Op.moments:
+        scalars = operands.probe is not None and math.prod(spec.features(operands)) == 1
+        return None if scalars and spec.dtype == np.float32 else "moments are of float32 scalars"
     probed = spec.op is Op.rank or spec.factor not in (Factor.none, Factor.first)
     if probed != ("probe" in present):
         return "the probe does not suit the factor"

@@ -9,7 +9,9 @@ from jax.core import ShapedArray, Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jsegment._backends import decide
+from jsegment._backends.choice import Platform, Route
 from jsegment._backends.spec import Operands
+from jsegment._primitive import moments
 from jsegment._primitive.core import primitive
 from jsegment._programs.tracing import trace
 
@@ -44,31 +46,37 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     """
     traced = trace(fn, args, kwargs)
     arrays = [x for x in (*traced.inputs, *traced.program.consts) if not isinstance(x, Tracer)]
-    shardings = filter(None, (getattr(x, "sharding", None) for x in arrays))
+    shardings = list(filter(None, (getattr(x, "sharding", None) for x in arrays)))
     held = {device for sharding in shardings for device in sharding.device_set}
     device = next(iter(held or jax.device_put(0).devices()))
-    platform = "cuda" if "cuda" in repr(device).lower() else device.platform
-    return Report(_steps(traced.program.jaxpr, "", platform, max(len(held), 1)))
+    name = "cuda" if "cuda" in repr(device).lower() else device.platform
+    meshed = any(isinstance(sharding, jax.NamedSharding) for sharding in shardings)
+    return Report(_steps(traced.program.jaxpr, "", Platform(name, len(held) or 1, meshed=meshed)))
 
 
-def _steps(jaxpr: Jaxpr, scope: str, platform: str, devices: int) -> Iterator[Step]:
+def _steps(jaxpr: Jaxpr, scope: str, platform: Platform) -> Iterator[Step]:
     for equation in jaxpr.eqns:
         name = "/".join(filter(None, (scope, str(equation.source_info.name_stack))))
         if equation.primitive is primitive:
-            yield _step(equation, name or "Segments", platform, devices)
+            yield from _calls(equation, name or "Segments", platform)
         inner = list(jaxprs_in_params(equation.params))
-        if platforms := equation.params.get("branches_platforms"):
-            inner = [inner[[platform in (each or [platform]) for each in platforms].index(True)]]
+        if choices := equation.params.get("branches_platforms"):
+            inner = [inner[[not each or platform.name in each for each in choices].index(True)]]
         for each in inner:
-            yield from _steps(each, name, platform, devices)
+            yield from _steps(each, name, platform)
 
 
-def _step(equation: JaxprEqn, name: str, platform: str, devices: int) -> Step:
+def _calls(equation: JaxprEqn, name: str, platform: Platform) -> Iterator[Step]:
     *avals, result = (cast(ShapedArray, x.aval) for x in (*equation.invars, *equation.outvars))
     shapes, mesh = Operands.named(equation.params["roles"], avals), result.sharding.mesh
     if mesh.manual_axes:
         devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
-    choice = decide(equation.params["spec"], shapes, platform, devices, exporting=False)
-    given = ", ".join(f"{role} {x.str_short()}" for role, x in shapes.present().items())
-    work = f"{choice.spec.op.name}({given}) -> {result.str_short()}"
-    return Step(name, work, choice.route.value, choice.reason)
+        platform = Platform(platform.name, devices)
+    route, reason, spec = decide(equation.params["spec"], shapes, platform)
+    if route is Route.passes:
+        plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
+        passes = jax.make_jaxpr(moments.evaluate, static_argnums=0)(spec, plain)
+        yield from _steps(passes.jaxpr, name, platform)
+    else:
+        given = ", ".join(f"{role} {x.str_short()}" for role, x in shapes.present().items())
+        yield Step(name, f"{spec.op.name}({given}) -> {result.str_short()}", route.value, reason)

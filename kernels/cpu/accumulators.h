@@ -45,7 +45,8 @@ struct Accumulators {
   }
 
   void add(const Terms<A>& terms, const int32_t* groups) const {
-    if (width > kNarrow || terms.weights || terms.type != kTypeOf<A>) {
+    if (width > kNarrow || (terms.weights && (!kSpills || terms.heads > 1)) ||
+        terms.type != kTypeOf<A>) {
       return with_stored<A>(terms.type, [&](auto stored) {
         using T = decltype(stored);
         if constexpr (std::is_same_v<Combine, Sum>) {
@@ -55,6 +56,12 @@ struct Accumulators {
       });
     }
     const auto add_columns = [&](auto columns) {
+      if constexpr (kSpills) {
+        if (terms.weights) {
+          if (cell_bits) return add_narrow<Count::kCells, Sum, true>(*this, terms, groups, columns);
+          return add_narrow<Count::kGroups, Sum, true>(*this, terms, groups, columns);
+        }
+      }
       if constexpr (kIsExtreme<Combine>) {
         if (all_beat_identity(terms)) {
           using Quick = typename Combine::OfNumbers;
@@ -126,7 +133,7 @@ struct Accumulators {
 
   // The loops copy what they use into locals: for all the compiler knows, a store to a byte could
   // change anything else.
-  template <Count kCount, class Step = Combine, class Width>
+  template <Count kCount, class Step = Combine, bool kWeighted = false, class Width>
   __attribute__((noinline)) static void add_narrow(const Accumulators& self, const Terms<A> terms,
                                                    const int32_t* groups, Width width) {
     constexpr int kStep = 16;
@@ -135,17 +142,18 @@ struct Accumulators {
     A* const totals = self.totals;
     uint8_t* const ticks = self.ticks;
     const A* const data = static_cast<const A*>(terms.data);
-    const auto add = [&](int64_t group, const A* row) JSEGMENT_LAMBDA {
+    const auto add = [&](int64_t group, const A* row, A weight = 1) JSEGMENT_LAMBDA {
       A* total = totals + group * width;
       // On scalars, an extreme's test for NaN would become a branch, and its sign would pass
       // through an integer register.
       if constexpr (std::is_same_v<Width, Int<1>> &&
                     (!kIsExtreme<Combine> || std::is_integral_v<A>)) {
-        *total = Step::apply(*total, *row);
+        *total = Step::apply(*total, kWeighted ? *row * weight : *row);
       } else {
         for_columns<A>(width, [&](auto lanes, int64_t c) JSEGMENT_LAMBDA {
-          store<A, lanes>(total + c,
-                          Step::apply(load<A, lanes>(total + c), load<A, lanes>(row + c)));
+          auto term = load<A, lanes>(row + c);
+          if constexpr (kWeighted) term *= weight;
+          store<A, lanes>(total + c, Step::apply(load<A, lanes>(total + c), term));
         });
       }
       if constexpr (kCount != Count::kNone) self.tick(ticks, group >> bits);
@@ -155,7 +163,7 @@ struct Accumulators {
       if constexpr (kCount == Count::kGroups) prefetch(ticks, group, 1);
     };
     int64_t i = 0;
-    if (terms.consecutive && terms.stride == width) {
+    if (!kWeighted && terms.consecutive && terms.stride == width) {
       for (const bool cached = self.cached; i + kStep <= terms.size; i += kStep) {
         prefetch(groups + i, kStreamAhead, 1);
         const A* const rows = data + i * width;
@@ -177,7 +185,7 @@ struct Accumulators {
     for (; i < terms.size; ++i) {
       expect(groups[i + kAhead]);
       prefetch(data, terms.template ahead<A>(i), 1);
-      add(groups[i], data + terms.list[i] * terms.stride);
+      add(groups[i], data + terms.list[i] * terms.stride, kWeighted ? terms.weights[i] : 1);
     }
   }
 

@@ -43,9 +43,11 @@ struct Range {
   int64_t size() const { return end - begin; }
 };
 
+inline Role order_role(const Job& job) { return job.by_ids() ? kIdsOrder : kIndicesOrder; }
+
 class EdgeReader {
  public:
-  // Keeps the edges whose group is owned.
+  // Keeps the edges whose group is owned. If the job has their sort, it reads them in that order.
   EdgeReader(const Job& job, Range owned);
   explicit EdgeReader(const Job& job) : EdgeReader(job, {0, job.groups()}) {}
 
@@ -53,6 +55,8 @@ class EdgeReader {
   Block read(int64_t position, int64_t end);
 
  private:
+  void read_in_order(int64_t position, int size);
+
   const Job& job_;
   Range segments_, rows_;
   alignas(64) int32_t edge_[kBlock + kAhead], row_[kBlock + kAhead], segment_[kBlock + kAhead];
@@ -65,7 +69,7 @@ struct Runs {
   alignas(64) int32_t start[kBlock + kAhead];  // One more entry holds the list's size.
 
   // Returns false if the list ever decreases.
-  bool find(const int32_t* list, int size);
+  bool find(const int32_t* list, int size, bool prefetches = true);
 };
 
 // Whether the groups of the first few edges are in order.

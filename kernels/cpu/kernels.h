@@ -18,6 +18,9 @@ bool reduce_sorted(const Job& job, Pool& pool);
 template <class A>
 void reduce_scattered(const Job& job, Pool& pool);
 
+// How many ranges of edges get totals of their own in a scatter. It depends on the shapes alone.
+int64_t count_parts(const Job& job);
+
 // Writes each edge's term to its own row.
 template <class A>
 void map_rows(const Job& job, Pool& pool);
@@ -29,6 +32,9 @@ void dot_rows(const Job& job, Pool& pool);
 // Op::kCumsum and Op::kOthers, where a row's result depends on the other rows of its segment.
 template <class A>
 void scan_rows(const Job& job, Pool& pool);
+
+// Op::kMoments, of float32 scalars.
+void scalar_moments(const Job& job, Pool& pool);
 
 // Op::kRank. Here A is the accumulator of the probe.
 template <class A>

@@ -11,21 +11,6 @@
 namespace jsegment {
 namespace {
 
-int64_t count_parts(const Job& job) {
-  // A product is taken in row order, since another order overflows at other places.
-  if (job.op == Op::kProd) return 1;
-  for (const auto [width, totals] : kOwnerThresholds) {
-    if (job.width >= width && job.groups() * job.width > totals) return 1;
-  }
-  const int64_t per_group = job.edges / job.groups();
-  const int64_t affordable =
-      std::min(per_group < kEdgesForParts ? 1 : 2 + per_group / kEdgesPerPart,
-               job.edges * job.width / (2 * kTaskElements));
-  int64_t parts = 1;
-  while (2 * parts <= std::min(affordable, kMostParts)) parts *= 2;
-  return parts;
-}
-
 template <class Combine, class A>
 class Scatter {
   using Part = Accumulators<Combine, A>;
@@ -203,6 +188,21 @@ class Scatter {
 };
 
 }  // namespace
+
+int64_t count_parts(const Job& job) {
+  // A product is taken in row order, since another order overflows at other places.
+  if (job.op == Op::kProd) return 1;
+  for (const auto [width, totals] : kOwnerThresholds) {
+    if (job.width >= width && job.groups() * job.width > totals) return 1;
+  }
+  const int64_t per_group = job.edges / job.groups();
+  const int64_t affordable =
+      std::min(per_group < kEdgesForParts ? 1 : 2 + per_group / kEdgesPerPart,
+               job.edges * job.width / (2 * kTaskElements));
+  int64_t parts = 1;
+  while (2 * parts <= std::min(affordable, kMostParts)) parts *= 2;
+  return parts;
+}
 
 template <class A>
 void reduce_scattered(const Job& job, Pool& pool) {

@@ -66,17 +66,22 @@ struct Chunk {
 
     const auto take = [&](const Terms<A>& terms, const int32_t* group, const int32_t* start,
                           int size) {
-      run_totals<Combine>(terms, width, start, size, totals.data);
 #pragma omp simd
       for (int i = 0; i < size; ++i) counts[i] = start[i + 1] - start[i];
-      const int first = group[0] == open.group, last = size - 1;
+      const int first = group[0] == open.group, last = size - 1, whole = last - first;
+      const bool dense = whole > 0 && group[last - 1] - group[first] == whole - 1;
+      const Index rows = dense ? Index::from(group[first]) : Index::of(group + first);
+      // Wide rows go straight to the result, where their stores overlap with the next run's reads.
+      A* direct = dense && width >= kLanes<A> ? in_place<A>(job[kOut], rows, width) : nullptr;
+      run_totals<Combine>(terms, width, start, direct ? first : size, totals.data);
       if (first) open.add(totals.data, counts[0], width);
       if (first > last) return;
-      const int whole = last - first;
       advance(group[last], group + first, whole);
-      const bool dense = whole && group[last - 1] - group[first] == whole - 1;
-      output.finish(dense ? Index::from(group[first]) : Index::of(group + first), whole,
-                    totals.data + first * width, counts + first);
+      if (direct) {
+        run_totals<Combine>(terms, width, start + first, whole, direct);
+        run_totals<Combine>(terms, width, start + last, 1, totals.data + last * width);
+      }
+      output.finish(rows, whole, direct ? direct : totals.data + first * width, counts + first);
       open.add(totals.data + last * width, counts[last], width);
     };
 
@@ -85,7 +90,7 @@ struct Chunk {
       source.for_parts(
           reader.read(position, edges.end), [&](const Terms<A>& terms, const int32_t* groups) {
             sorted = sorted && groups[0] >= open.group && groups[terms.size - 1] <= upper.group &&
-                     runs.find(groups, terms.size);
+                     runs.find(groups, terms.size, terms.consecutive);
             for (int i = 0, step = rows_in_buffer(width); sorted && i < runs.count; i += step) {
               take(terms, runs.group + i, runs.start + i, std::min(step, runs.count - i));
             }
@@ -147,11 +152,15 @@ bool reduce_chunks(const Job& job, Pool& pool) {
   const int64_t count = chunks.size();
   const Scratch<Wide<A>> partials((2 * count + 1) * width);
   std::atomic<bool> sorted{true};
-  pool.for_each(count, [&](int64_t i) {
-    chunks[i].lower.total = partials.get() + 2 * i * width;
-    chunks[i].upper.total = chunks[i].lower.total + width;
-    if (sorted && !chunks[i].reduce(job, prefilled)) sorted = false;
-  });
+  // A thread takes neighbouring chunks, so that it reads what it has prefetched.
+  pool.for_ranges(count, count / (2 * kTasksPerThread * pool.threads()) + 1,
+                  [&](int64_t i, int64_t end) {
+                    for (; i < end && sorted; ++i) {
+                      chunks[i].lower.total = partials.get() + 2 * i * width;
+                      chunks[i].upper.total = chunks[i].lower.total + width;
+                      if (!chunks[i].reduce(job, prefilled)) sorted = false;
+                    }
+                  });
   if (!sorted) return false;
 
   Partial<Combine, A> shared{partials.get() + 2 * count * width};

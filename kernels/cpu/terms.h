@@ -12,10 +12,10 @@ namespace jsegment {
 template <class A>
 const A* compute_terms(const Job& job, const Block& block, A* to);
 
-// Whether a sorted reduction holds rows of this width in registers, and sums them in short pieces.
+// Whether a sorted reduction holds a stream of such rows in registers, and sums them in pieces.
 template <class A>
 bool fits_registers(int64_t width) {
-  return width <= 4 * kLanes<A> || (width > 6 * kLanes<A> && width <= 8 * kLanes<A>);
+  return width <= 8 * kLanes<A>;
 }
 
 template <class A>
@@ -32,8 +32,11 @@ struct Terms {
   const int32_t* list;
   bool consecutive;
   int size;
-  const A* weights;  // Null, or `heads` for each row. No vector of columns spans two heads.
+  const A* weights;  // Null, or `heads` for each row.
   int heads, head_width;
+  // For gathered rows: the size of their whole table, and the list that they are grouped by.
+  int64_t source_bytes = 0;
+  const int32_t* groups = nullptr;
 
   // Bytes from `data` to the row that should be prefetched while row i is read.
   template <class T>
@@ -82,16 +85,18 @@ class TermReader {
  public:
   explicit TermReader(const Job& job)
       : job_(job), source_(job[kTable] ? job[kTable] : job[kSegments]) {
-    const bool wide = job.width >= kLanes<A>;
-    fused_ = source_ && job.factor == Factor::kNone &&
-             (wide ? accumulates_in<A>(source_.type) : source_.type == kTypeOf<A>);
+    int64_t span = job.width;
+    fused_ = source_ && job.factor == Factor::kNone;
     if (job[kWeights]) {
-      const int64_t span = job.head_width;
-      const bool one_head = job.column / span == (job.column + job.width - 1) / span;
-      const bool aligned = span % kLanes<A> == 0 && job.column % span == 0 && job.width % span == 0;
-      fused_ = fused_ && wide && job.op == Op::kSum && (one_head || aligned);
-      heads_ = one_head ? 1 : job.width / span;
+      const int64_t head = job.head_width;
+      const bool one_head = job.column / head == (job.column + job.width - 1) / head;
+      const bool whole = head >= kNarrowestHead && job.column % head == 0 && job.width % head == 0;
+      fused_ = fused_ && job.op == Op::kSum && (one_head || whole);
+      heads_ = one_head ? 1 : job.width / head;
+      span = one_head ? span : head;
     }
+    fused_ = fused_ &&
+             (span >= kLanes<A> ? accumulates_in<A>(source_.type) : source_.type == kTypeOf<A>);
   }
 
   // Calls body(Terms<A>, groups) on consecutive parts of the block.
@@ -99,7 +104,8 @@ class TermReader {
   void for_parts(const Block& block, const Body& body) {
     // Scalars are read a vector at a time, so they must lie side by side.
     const bool fused = fused_ && job_.width > 1;
-    const int longest = fits_registers<A>(job_.width) ? kBlock : kLap;
+    const bool gathers = fused && !(job_[kTable] ? block.row : block.segment).consecutive;
+    const int longest = gathers || fits_registers<A>(job_.width) ? kBlock : kLap;
     block.split(std::min(longest, rows_in_buffer(fused ? heads_ : job_.width)),
                 [&](const Block& part) {
                   body(fused ? gathered(part) : computed(part), part.groups(job_));
@@ -116,8 +122,20 @@ class TermReader {
     }
     const char* data = source_.data + rows.first * source_.row_bytes();
     const int head_width = job_.width / heads_;
-    return {data,      source_.type, source_.stride, rows.list, rows.consecutive,
-            part.size, weights,      heads_,         head_width};
+    const int64_t length = !job_[kTable]    ? job_.num_segments
+                           : job_[kIndices] ? job_.table_rows
+                                            : job_.edges;
+    return {data,
+            source_.type,
+            source_.stride,
+            rows.list,
+            rows.consecutive,
+            part.size,
+            weights,
+            heads_,
+            head_width,
+            length * source_.row_bytes(),
+            part.groups(job_)};
   }
 
   Terms<A> computed(const Block& part) {

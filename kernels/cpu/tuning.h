@@ -18,7 +18,7 @@ constexpr int kElements = 2048;  // Elements in a buffer.
 // 1e-5 of the sum of its terms' magnitudes.
 constexpr int kLap = 128;
 // A sorted run is summed in pieces of this many rows, and the pieces of a block are then added.
-constexpr int kPiece = 32;
+constexpr int kPiece = 96;
 static_assert(kPiece + kBlock / kPiece <= kLap);
 
 // ---- Prefetching
@@ -32,6 +32,38 @@ constexpr int kFewestRowsAhead = 4;  // However wide they are.
 // The processor follows a stream of rows this long better than it follows so many hints.
 constexpr int kStreamedRowBytes = 256;
 
+// Gathered rows are asked for this far ahead: more lines in flight would only queue.
+constexpr int rows_ahead_of_gather(int bytes) {
+  return bytes <= 128 ? kAhead : bytes <= 512 ? kAhead / 2 : kAhead / 4;
+}
+// A table this small is read from the second cache, whose latency the processor hides by itself.
+constexpr int64_t kCachedTableBytes = 1 << 19;
+
+// Rows of a larger table are prefetched into the first cache. Past kFarTableBytes they go only as
+// far as the second, which can wait for many more lines at once.
+constexpr int64_t kFarTableBytes = 4 << 20;
+enum class Cache { kNone, kFirst, kSecond };
+constexpr Cache cache_for_gather(int64_t table_bytes, int row_bytes) {
+  // The processor looks far enough ahead by itself in a loop over single lines.
+  const int64_t near = row_bytes <= 64 ? 4 * kCachedTableBytes : kCachedTableBytes;
+  return table_bytes <= near                               ? Cache::kNone
+         : table_bytes <= kFarTableBytes && row_bytes > 64 ? Cache::kFirst
+                                                           : Cache::kSecond;
+}
+
+// ---- Registers
+
+// Totals of one tile, which leaves a few registers for a term and its weight.
+#ifdef __AVX512F__
+constexpr int kVectorsInRegisters = 16;
+#elif defined(__AVX2__)
+constexpr int kVectorsInRegisters = 12;
+#else
+constexpr int kVectorsInRegisters = 8;
+#endif
+// Narrower heads are weighed in a buffer, rather than in a pass each.
+constexpr int kNarrowestHead = 8;
+
 // ---- Threads
 
 // Elements that are worth a task of their own: some tens of microseconds, which a wake-up costs.
@@ -42,7 +74,7 @@ constexpr int64_t kJobOverhead = 256;
 constexpr int64_t kLargeJob = 16 * kTaskElements, kJobsPerThread = 4;
 // Tasks that share a fresh huge page would wait for each other's fault, so a thread gets few.
 constexpr int64_t kTasksPerThread = 8, kFewestTaskEdges = 16;
-// A comparison in a selection costs about as much as this many additions.
+// A comparison in a selection, or a division, costs about as much as this many additions.
 constexpr int64_t kSelectionCost = 16;
 
 // ---- Sorted edges
@@ -55,6 +87,12 @@ constexpr int64_t kGroupsPerEdge = 4;
 constexpr int64_t kShortRun = 8;
 // Up to this width, to write an empty row's neighbours twice costs less than to find the gaps.
 constexpr int64_t kRefilledWidth = 32;
+
+// To read edges through a known sort costs a few cache misses each. That pays for gathered rows of
+// at least this width, if so many totals would otherwise be read and written beyond the cache.
+constexpr int64_t kOrderedWidth = 32, kOrderedTotals = 1 << 19;
+// Through a sort, every so many ids are read first. It is about the length of a usual run.
+constexpr int kProbeStride = 16;
 
 // ---- Scattered edges
 

@@ -7,7 +7,7 @@ import pytest
 
 import jsegment
 from jsegment._backends.spec import Factor, Operands, Scale, Slot, Spec
-from jsegment._primitive import bind
+from jsegment._primitive.core import bind
 from tests.support import FLOATS, KERNELS, assert_close, normal, random_ids, unsorted
 
 pytestmark = [KERNELS, pytest.mark.usefixtures("x64")]

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -200,6 +201,30 @@ def test_sharded_edges_of_a_gather_stay_on_their_devices():
     assert_all_close(compiled((table, weights), *graph), expected)
     assert {kind for kind, _ in crossing(compiled)} == {"all-reduce"}
     assert max(size for _, size in crossing(compiled)) <= RESULT * 8
+
+
+@KERNELS
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("split", [P("x"), P(None, "x"), P()], ids=["rows", "width", "nothing"])
+def test_the_kernels_run_under_plain_jit(split, axis_type):
+    ids, indices = (random_ids(2000, 9, seed=seed, padding=0.1) for seed in (0, 1))
+    x, table = normal(2000, 8), normal(9, 8, seed=1)
+
+    def function(operands, indices, ids):
+        x, table, weights = operands
+        gathered = jsegment.gather_reduce(table, indices, ids, 10, weights=weights)
+        return jsegment.unsorted_segment_mean(x, ids, 10, fill_value=3) + gathered
+
+    graph = put((x[:, 0], indices, ids), P(*split[:1]), axis_type)
+    operands = put(x, split, axis_type), put(table, P(None, *split[1:]), axis_type), graph[0]
+    with jax.set_mesh(mesh(axis_type)):
+        compiled = with_gradient(function).lower(operands, *graph[1:]).compile()
+        got = compiled(operands, *graph[1:])
+    assert "jsegment_cpu" in compiled.as_text()
+    assert not re.search(r" (scatter|while)\(", compiled.as_text())
+    assert {kind for kind, _ in crossing(compiled)} <= {"all-reduce"}
+    expected = with_gradient(function)((x, table, x[:, 0]), indices, ids)
+    chex.assert_trees_all_close(*jax.device_get((got, expected)), atol=2e-3)
 
 
 @pytest.mark.parametrize("name", ["mean", "prod", "min first", "var", "softmax"])

@@ -25,8 +25,10 @@ def arguments(rows, *features, dtype=np.float32):
 @pytest.mark.parametrize(
     ("shapes", "options", "native", "reason"),
     [
-        (arguments(160), {}, False, "so small"),
-        (arguments(161), {}, True, "faster"),
+        (arguments(160, 2), {}, False, "so small"),
+        (arguments(161, 2), {}, True, "faster"),
+        (arguments(512), {}, False, "so small"),
+        (arguments(513), {}, True, "faster"),
         (arguments(64, 64), {}, False, "so small"),
         (arguments(64, 65), {}, True, "faster"),
         (arguments(999, 0), {}, False, "empty"),
@@ -57,7 +59,9 @@ def test_it_looks_into_transformations_and_control_flow():
 
 def test_it_sees_the_devices():
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
-    x, ids = jax.device_put((np.ones(800), np.zeros(800, int)), jax.NamedSharding(mesh, jax.P("x")))
+    x, ids = jax.device_put(
+        (np.ones((800, 2)), np.zeros(800, int)), jax.NamedSharding(mesh, jax.P("x"))
+    )
     assert "splits it over devices" in str(jsegment.explain(jsegment.segment_prod, x, ids, 7))
     spanning = jax.shard_map(
         lambda x, ids: jsegment.segment_sum(x, ids, 7, axis_name="x"),

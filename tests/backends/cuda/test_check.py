@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from jsegment._backends import cuda
+from jsegment._backends import choice, cuda
 from jsegment._backends.spec import Op, Slot
 from jsegment._check import cases, inputs, supervisor, worker
 from tests.backends.cuda.emulation import BUILT
@@ -63,10 +63,10 @@ class TestFaults:
         assert "| yes | **no**: shuffled |" in capsys.readouterr().out
 
     def test_an_error_spoils_only_its_row(self, monkeypatch, capsys):
-        def unsupported(spec, operands):
+        def unsupported(spec, shapes, platform):
             return "no gathers" if spec.slot is Slot.table else None
 
-        monkeypatch.setattr(cuda, "unsupported", unsupported)
+        monkeypatch.setattr(choice, "_missing_kernel", unsupported)
         case = cases.CASES[0]
         assert not worker.report([dataclasses.replace(case, gradient=True), case], [])
         printed = capsys.readouterr().out

@@ -1,0 +1,78 @@
+"""Each segment's mean and spread, with no cancellation. None of this has a derivative."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jsegment._backends.spec import Factor, Op, Operands, Scale, Slot, Spec
+from jsegment._backends.xla import each_example
+from jsegment._backends.xla_scatter import align
+from jsegment._dtypes import accumulator, real_part
+from jsegment._primitive.edges import Edges, Probe, Terms
+
+
+class Moments(NamedTuple):
+    center: Array
+    offset: Array  # The mean is `center + offset`.
+    spread: Array  # The squared deviations from it, under the scale.
+
+
+def moments(edges: Edges, x: Array, scale: Scale, *, refined: bool = False) -> Moments:
+    """The mean's error is relative to the first row's deviation, unless it is `refined`."""
+    x, wide = lax.stop_gradient(x), accumulator(x.dtype)
+    scalars = all(isinstance(size, int) for size in x.shape) and math.prod(x.shape[1:]) == 1
+    if not scalars or wide != np.float32 or edges.axis_name is not None:
+        return _in_passes(edges, x, scale, refined)
+    # Scalars cost as much for their ids as for themselves, so the CPU has one pass for them.
+    spec = Spec(slot=Slot.segments, dtype=wide, op=Op.moments, scale=scale, refined=refined)
+    return Moments(*jnp.split(edges.call(spec, Terms(probe=Probe(rows=x)), None), 3))
+
+
+def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
+    """`Op.moments`, where it has no kernel."""
+    if spec.batch_rank:
+        return each_example(evaluate, spec, operands)
+    assert operands.probe is not None
+    edges = Edges(
+        ids=operands.ids,
+        num_segments=spec.num_segments,
+        ids_order=operands.ids_order,
+        ids_sorted=spec.ids_sorted,
+        implementation=spec.implementation,
+    )
+    return jnp.concatenate(_in_passes(edges, operands.probe, spec.scale, spec.refined))
+
+
+def _in_passes(edges: Edges, x: Array, scale: Scale, refined: bool) -> Moments:
+    def offset_from(center: Array) -> Array:
+        terms = Terms(probe=Probe(Factor.deviation, x, center))
+        return edges.reduce(center.dtype, terms, scale=Scale.mean)
+
+    center = _first_rows(edges, x)
+    if refined:
+        center += _rounded(offset_from(center))
+    offset = offset_from(center)
+    squares = Terms(probe=Probe(Factor.square, x, center, offset))
+    return Moments(center, offset, edges.reduce(real_part(center.dtype), squares, scale=scale))
+
+
+def _first_rows(edges: Edges, x: Array) -> Array:
+    """A center that is exact, so that equal rows differ from it by 0 however they are summed."""
+    wide = accumulator(x.dtype)
+    if x.shape[0] == 0:
+        return jnp.zeros((edges.num_segments, *x.shape[1:]), wide)
+    first = edges.first(Terms(lax.iota(np.int32, edges.ids.shape[0])))
+    rows = x.at[first].get(mode="clip", wrap_negative_indices=False)
+    rows = jnp.where(align(first >= 0, rows), rows.astype(wide), 0)
+    return rows if edges.axis_name is None else lax.psum(rows, edges.axis_name)
+
+
+def _rounded(x: Array) -> Array:
+    """Clears the last bit. XLA computes a value anew for each use, and could otherwise fuse the
+    product behind it into a sum in one of them, and round it in another."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(_rounded(x.real), _rounded(x.imag))
+    return (x.view(f"int{8 * x.dtype.itemsize}") & -2).view(x.dtype)

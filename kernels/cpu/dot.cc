@@ -1,0 +1,161 @@
+// Sums each edge's term over the columns of each head.
+#include "cpu/combine.h"
+#include "cpu/kernels.h"
+#include "cpu/panel.h"
+#include "cpu/per_edge.h"
+#include "cpu/terms.h"
+
+namespace jsegment {
+namespace {
+
+template <class V, size_t... kLane>
+JSEGMENT_INLINE V add_pairs(V a, V b, std::index_sequence<kLane...>) {
+#if defined(__clang__) || __GNUC__ >= 12
+  return __builtin_shufflevector(a, b, (2 * kLane)...) +
+         __builtin_shufflevector(a, b, (2 * kLane + 1)...);
+#else
+  const decltype(a < b) even{(2 * kLane)...};
+  return __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+#endif
+}
+
+// With kCount = N, lane i is the sum of the lanes of vectors[i]. That takes three operations for
+// each vector, where to fold each by itself takes two for each halving.
+template <int kCount, int N, class V>
+JSEGMENT_INLINE V fold_together(const V* vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    return add_pairs(fold_together<kCount / 2, N>(vectors),
+                     fold_together<kCount / 2, N>(vectors + kCount / 2),
+                     std::make_index_sequence<N>{});
+  }
+}
+
+// The dot products of each edge's table row and segment row, for heads of at least N columns.
+template <class T, int N, class Span, class A>
+void dot_vectors(const Job& job, const Block& block, Span span, A* to) {
+  using V = Vector<A, N>;
+  const int64_t width = job.width, heads = width / span, whole = (span - 1) / N * N;
+  const int64_t row_bytes = job[kTable].row_bytes();
+  const char* table = job[kTable].data + block.row.first * row_bytes;
+  const char* segments = job[kSegments].data;
+  const int32_t *rows = block.row.list, *ids = block.segment.list;
+  const int lead = rows_ahead_of_gather(width * sizeof(T));
+  // Sorted ids come back to one row, and need no hint.
+  const bool scattered = static_cast<uint32_t>(ids[block.size - 1] - ids[0]) >= block.size + 0u ||
+                         static_cast<uint32_t>(ids[block.size / 2] - ids[0]) >= block.size + 0u;
+  // The last vector overlaps the one before it, and leaves out the lanes that they share.
+  const auto fresh = load<A, N>(Index::from(0).list) >= static_cast<A>(whole + N - span);
+
+  V products[N] = {};
+  int held = 0;
+  for (int i = 0; i < block.size; ++i) {
+    const T* x = reinterpret_cast<const T*>(table + rows[i] * row_bytes);
+    const T* y = reinterpret_cast<const T*>(segments + ids[i] * row_bytes);
+    const int64_t next_x = (int64_t{rows[i + lead]} - rows[i]) * row_bytes;
+    const int64_t next_y = scattered ? (int64_t{ids[i + lead]} - ids[i]) * row_bytes : 0;
+    for (int64_t head = 0; head < heads; ++head, x += span, y += span) {
+      const auto product = [&](int64_t c, int64_t hint) JSEGMENT_LAMBDA {
+        prefetch(x + hint, next_x, 1);
+        if (scattered) prefetch(y + hint, next_y, 1);
+        return load<A, N>(x + c) * load<A, N>(y + c);
+      };
+      V sum = product(span - N, span - 1);
+      if (whole + N != span) sum = fresh ? sum : 0;
+      for (int64_t c = 0; c < whole; c += N) sum += product(c, c);
+      products[held] = sum;
+      if (++held < N) continue;
+      store<A, N>(to, fold_together<N, N>(products));
+      to += N;
+      held = 0;
+    }
+  }
+  const V last = fold_together<N, N>(products);
+  std::memcpy(to, &last, held * sizeof(A));
+}
+
+template <class T, int N, class A>
+bool dot_by_span(const Job& job, const Block& block, A* to) {
+  if constexpr (N * sizeof(A) < 16) {
+    return false;
+  } else {
+    if (job.head_width < N) return dot_by_span<T, N / 2>(job, block, to);
+    job.head_width == N ? dot_vectors<T, N>(job, block, Int<N>{}, to)
+                        : dot_vectors<T, N>(job, block, job.head_width, to);
+    return true;
+  }
+}
+
+// Returns false unless the terms are plain products of rows that are stored alike.
+template <class A>
+bool dot_in_registers(const Job& job, const Block& block, A* to) {
+  const Type type = job[kTable].type;
+  bool done = job[kTable] && job[kSegments] && !job[kWeights] && job.factor == Factor::kNone &&
+              type == job[kSegments].type && accumulates_in<A>(type) && job.width <= kPanel;
+  if (done)
+    with_stored<A>(type, [&](auto stored) {
+      done = dot_by_span<decltype(stored), kLanes<A>>(job, block, to);
+    });
+  return done;
+}
+
+// Adds to sums[i] the sum of the i-th stretch of `span` values.
+template <class A>
+void add_stretches(const A* values, int64_t span, int count, A* sums) {
+  constexpr int N = kLanes<A>;
+  if (span < N) {
+    return with_width(span, [&](auto size) {
+      for (int i = 0; i < count; ++i) {
+        A sum = 0;
+        for (int64_t c = 0; c < size; ++c) sum += values[i * size + c];
+        sums[i] += sum;
+      }
+    });
+  }
+  const auto lane = load<A, N>(Index::from(0).list);
+  for (int i = 0; i < count; ++i, values += span) {
+    // The last vector overlaps the one before it, and leaves out the lanes that they share.
+    const int64_t whole = (span - 1) / N * N;
+    auto sum = lane >= static_cast<A>(whole + N - span) ? load<A, N>(values + span - N) : 0;
+    for (int64_t c = 0; c < whole; c += N) sum += load<A, N>(values + c);
+    sums[i] += fold_lanes<Sum, A, N>(sum);
+  }
+}
+
+}  // namespace
+
+template <class A>
+void dot_rows(const Job& job, Pool& pool) {
+  const int64_t span = job.head_width, heads = job.width / span;
+  Job result = job;
+  result.width = heads;
+  result.arrays[kOut].data += job.column / span * bytes_of(job[kOut].type);
+  const Output<A> output(result);
+  for_blocks(job, pool, [&](Range edges, const Block& block) {
+    output.per_edge(edges, block, [&](const Block& part, A* to) {
+      if constexpr (std::is_floating_point_v<A>) {
+        if (dot_in_registers(job, part, to)) return to;
+      }
+      std::fill_n(to, part.size * heads, 0);
+      // Only a single head can be wider than a panel.
+      for (int64_t column = 0; column < job.width; column += kPanel) {
+        const Job columns = panel(job, column, kPanel);
+        A* sums = to;
+        part.split(rows_in_buffer(columns.width), [&](const Block& rows) {
+          Buffer<A> buffer;
+          add_stretches(compute_terms(columns, rows, buffer.data), columns.width / heads,
+                        rows.size * heads, sums);
+          sums += rows.size * heads;
+        });
+      }
+      return to;
+    });
+  });
+}
+
+template void dot_rows<float>(const Job&, Pool&);
+template void dot_rows<double>(const Job&, Pool&);
+template void dot_rows<int32_t>(const Job&, Pool&);
+
+}  // namespace jsegment
