@@ -5,12 +5,13 @@ import functools
 import re
 from pathlib import Path
 
-from benchmarks import family, gather, models, reductions, report, timing
+from benchmarks import family, gather, layers, models, reductions, report, timing
 
 SUITES = {
     "Reductions": reductions.main_cases,
     "Gathers and statistics": lambda: (*gather.main_cases(), *family.main_cases()),
     "Whole models": models.cases,
+    "Layers": layers.cases,
     **{f"Widths on {name}": functools.partial(gather.sweep, name) for name in gather.SWEPT},
     "Molecular dynamics": reductions.molecular,
     "In the cache": reductions.in_cache,

@@ -62,6 +62,13 @@ def bags(
     return {"embedding_bag": lambda: embedding_bag(picks, rows, offsets, **options)}
 
 
+def products(data: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> dict[str, Run]:
+    if not INSTALLED:
+        return {}
+    pairs = list(zip(tensor(data).split(counts.tolist()), tensor(weights), strict=True))
+    return {"PyTorch loop": lambda: torch.cat([rows @ matrix for rows, matrix in pairs])}
+
+
 def geometric(
     parameters: list[dict[str, np.ndarray]],
     rate: float,

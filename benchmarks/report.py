@@ -30,8 +30,9 @@ def milliseconds(seconds: float | None) -> str:
 
 def row(result: Result) -> str:
     peer, plain = result.best_peer, result.seconds.get(BASELINE)
+    held = [f"{size / 1e6:.0f}" for size in result.held.values()]
     cells = [
-        result.case.name,
+        result.case.name + (f" ({' MB against '.join(held)})" if held else ""),
         milliseconds(result.seconds[OURS]),
         f"{milliseconds(result.seconds[peer])} `{peer}`",
         f"**{result.speedup(peer):.2f}×**",

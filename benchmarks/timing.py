@@ -23,6 +23,7 @@ class Job:
     input_bytes: int | None = None  # None where a floor has no meaning.
     tolerance: float = 1e-3  # A share of the result's largest magnitude.
     unchecked: dict[str, Run] = dataclasses.field(default_factory=dict)  # Other jobs, for scale.
+    held: dict[str, int] = dataclasses.field(default_factory=dict)  # Bytes of temporaries.
 
 
 @dataclasses.dataclass
@@ -36,6 +37,7 @@ class Result:
     case: Case
     seconds: dict[str, float]
     floor: float | None
+    held: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def speedup(self, over: str) -> float:
         return self.seconds[over] / self.seconds[OURS]
@@ -79,7 +81,9 @@ def measure(
     floor = None
     if bytes_per_second and job.input_bytes:
         floor = (job.input_bytes + output_bytes) / bytes_per_second
-    return Result(case, {name: statistics.median(times) for name, times in samples.items()}, floor)
+    return Result(
+        case, {name: statistics.median(times) for name, times in samples.items()}, floor, job.held
+    )
 
 
 def _time(run: Run, calls: int) -> float:

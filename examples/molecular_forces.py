@@ -1,5 +1,6 @@
 """Learns the energy of synthetic molecules from their forces alone."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -43,13 +44,19 @@ def energies(parameters: Parameters, positions: Array, batch: Batch) -> Array:
     # --8<-- [end:model]
 
 
+Model = Callable[[Parameters, Array, Batch], Array]
+
+
 # --8<-- [start:loss]
-def forces(parameters: Parameters, batch: Batch) -> Array:
-    return -jax.grad(lambda moved: energies(parameters, moved, batch).sum())(batch.positions)
+def forces(parameters: Parameters, batch: Batch, model: Model) -> Array:
+    return -jax.grad(lambda moved: model(parameters, moved, batch).sum())(batch.positions)
 
 
-def loss(parameters: Parameters, batch: Batch, true_forces: Array) -> Array:
-    return ((forces(parameters, batch) - true_forces) ** 2).sum() / batch.molecules.counts.sum()
+def loss(
+    parameters: Parameters, batch: Batch, true_forces: Array, model: Model = energies
+) -> Array:
+    errors = forces(parameters, batch, model) - true_forces
+    return (errors**2).sum() / batch.molecules.counts.sum()
     # --8<-- [end:loss]
 
 
@@ -84,20 +91,26 @@ def initial(rng: np.random.Generator) -> Parameters:
     }
 
 
-def main(molecules: int = 128, steps: int = 500, seed: int = 0) -> tuple[float, float]:
+def main(
+    molecules: int = 128,
+    steps: int = 500,
+    seed: int = 0,
+    model: Model = energies,
+    start: Callable[[np.random.Generator], Parameters] = initial,
+) -> tuple[float, float]:
     rng = np.random.default_rng(seed)
     optimizer = optax.adam(optax.cosine_decay_schedule(0.02, steps))
 
     @jax.jit
     def step(parameters: Parameters, state: Any, batch: Batch, force: Array) -> tuple[Any, Any]:
-        updates, state = optimizer.update(jax.grad(loss)(parameters, batch, force), state)
+        updates, state = optimizer.update(jax.grad(loss)(parameters, batch, force, model), state)
         return optax.apply_updates(parameters, updates), state
 
     @jax.jit
     def predict(parameters: Parameters, batch: Batch) -> tuple[Array, Array]:
-        return energies(parameters, batch.positions, batch), forces(parameters, batch)
+        return model(parameters, batch.positions, batch), forces(parameters, batch, model)
 
-    parameters, (batch, _, force) = initial(rng), synthetic(rng, molecules)
+    parameters, (batch, _, force) = start(rng), synthetic(rng, molecules)
     state = optimizer.init(parameters)
     for _ in range(steps):
         parameters, state = step(parameters, state, batch, force)

@@ -1,7 +1,10 @@
 """Fast, accurate segment reductions for JAX."""
 
 from jsegment._frontend.segments import Segments
+from jsegment._ops.attention import gather_dot, segment_attention
 from jsegment._ops.gather import gather_reduce
+from jsegment._ops.matmul import segment_matmul
+from jsegment._ops.messages import edge_map, edge_reduce
 from jsegment._ops.moments import segment_normalize, segment_std, segment_var
 from jsegment._ops.ranks import segment_argmax, segment_argmin, segment_median, segment_quantile
 from jsegment._ops.reductions import (
@@ -26,15 +29,20 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Segments",
+    "edge_map",
+    "edge_reduce",
     "explain",
+    "gather_dot",
     "gather_reduce",
     "segment_argmax",
     "segment_argmin",
+    "segment_attention",
     "segment_count",
     "segment_cumsum",
     "segment_gather",
     "segment_log_softmax",
     "segment_logsumexp",
+    "segment_matmul",
     "segment_max",
     "segment_mean",
     "segment_median",

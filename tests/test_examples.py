@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 
 import jsegment
-from examples import cora, embedding_bag, graph_attention, molecular_forces, packed_sequences
+from benchmarks.layers import parameter_shapes, trained
+from examples import (
+    cora,
+    embedding_bag,
+    graph_attention,
+    layers,
+    molecular_forces,
+    packed_sequences,
+    plain_layers,
+)
 from tests.support import normal
 
 pytestmark = [pytest.mark.lenient, pytest.mark.optimized]
@@ -98,3 +107,67 @@ def test_cora_learns_and_uses_the_test_labels_only_to_score(tmp_path):
             for each in (data, data | {"labels": wrong})
         )
     jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+@functools.cache
+def small_graph():
+    ends = [np.random.default_rng(seed).integers(9, size=40) for seed in (0, 1)]
+    shapes = parameter_shapes(8) | {"u": (8, 8), "b": (4, 2), "relations": (3, 8, 8)}
+    p = {name: normal(*shape, seed=seed) / 3 for seed, (name, shape) in enumerate(shapes.items())}
+    return p, normal(10, 8), layers.Graph(ends[0], np.sort(ends[1]))
+
+
+@pytest.mark.parametrize("name", ["transformer", "gatv2", "pna", "edge_mlp"])
+def test_a_layer_agrees_with_its_plain_form(name):
+    with jax.default_matmul_precision("highest"):
+        ours, plain = (
+            jax.jit(trained(getattr(x, name)))(*small_graph()) for x in (layers, plain_layers)
+        )
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), ours, plain)
+
+
+def test_the_other_layers_agree_with_their_dense_formulas():
+    p, x, graph = small_graph()
+    inbox, relations = np.eye(10)[graph.receivers].T, np.arange(40) % 3
+    a, degree = inbox @ np.eye(10)[graph.senders], inbox.sum(1, keepdims=True)
+    values = np.tensordot(x, p["value"], 1)
+    scores = (values * p["a"]).sum(-1)[None] + (values * p["b"]).sum(-1)[:, None]
+    shares = a[..., None] * np.exp(np.maximum(scores, 0.2 * scores))
+    sent = np.einsum("ed,edc->ec", x[graph.senders], p["relations"][relations])
+    expected = {
+        layers.gcn: (a + np.eye(10)) / np.sqrt((degree + 1) * (degree + 1).T) @ x @ p["w"],
+        layers.sage: x @ p["u"] + a @ x / degree.clip(1) @ p["w"],
+        layers.gin: np.maximum((x + a @ x) @ p["u"], 0) @ p["w"],
+        layers.gat: np.einsum(
+            "rsh,shc->rhc", shares / shares.sum(1, keepdims=True).clip(1e-30), values
+        ),
+        functools.partial(layers.rgcn, relations=relations): x @ p["u"]
+        + inbox @ sent / degree.clip(1),
+    }
+    with jax.default_matmul_precision("highest"):
+        for layer, right in expected.items():
+            np.testing.assert_allclose(jax.jit(layer)(p, x, graph), right, atol=1e-4)
+
+
+@pytest.mark.once
+def test_the_graph_transformer_learns_on_a_sample_of_the_edges():
+    from examples import graph_transformer
+
+    data, graph = graph_transformer.load()
+    sample = layers.Graph(*(end[::50] for end in graph))
+    assert graph_transformer.train(data, sample, width=8, steps=25, compare=False) > 68
+
+
+@pytest.mark.once
+def test_the_equivariant_convolution_agrees_with_its_plain_form():
+    from examples import equivariant_forces as example
+
+    rng = np.random.default_rng(0)
+    parameters, (batch, _, force) = example.initial(rng), molecular_forces.synthetic(rng, 2)
+    models = (
+        functools.partial(example.energies, x) for x in (example.convolve, example.convolve_plainly)
+    )
+    slopes = jax.jit(jax.grad(molecular_forces.loss), static_argnums=3)
+    with jax.default_matmul_precision("highest"):
+        ours, plain = (slopes(parameters, batch, force, model) for model in models)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), ours, plain)

@@ -38,6 +38,10 @@ def main() -> None:
             continue
         ours, plain = (weigh(function, *case.shapes) for function in (case.ours, case.plain))
         found = faults(ours, plain, case.extra)
+        if case.share_held:  # Blocks compute their messages twice, so only memory is compared.
+            found = ["held"] * (ours.held > case.share_held * plain.held) + [
+                "float64"
+            ] * ours.float64
         verdict = f"**FAILS**: {', '.join(found)}" if found else ""
         if case.extra and not found and (excused := faults(ours, plain)):
             verdict = f"{', '.join(excused)}: {case.extra.reason}"

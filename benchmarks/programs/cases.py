@@ -12,8 +12,10 @@ from jax import Array
 
 import jsegment
 from benchmarks import inputs
+from benchmarks import layers as layer_jobs
 from benchmarks.family import Obvious
 from benchmarks.inputs import K, M
+from examples import layers, plain_layers
 
 Function = Callable[..., Any]
 
@@ -35,6 +37,8 @@ class Case:
     shapes: tuple[Any, ...]  # The first is what a gradient is taken in.
     extra: Extra | None = None
     gradient_extra: Extra | None = None  # In place of `extra`, for the value and the gradient.
+    # For a layer, the most that it may hold, as a share of what its plain form does.
+    share_held: float | None = None
 
     def with_gradient(self) -> "Case":
         def differentiated(function: Function) -> Function:
@@ -121,6 +125,19 @@ def _jobs(rows: int, segments: int, width: int, ordered: bool) -> Iterator[Case]
     )
 
 
+def _layers(edges: int, nodes: int, width: int) -> Iterator[Case]:
+    shapes = layer_jobs.parameter_shapes(width).items()
+    parameters = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes}
+    graph = layers.Graph(*[jax.ShapeDtypeStruct((edges,), np.int32)] * 2)
+    for name in layer_jobs.NAMES:
+        yield Case(
+            f"{name} layer, {inputs.size(edges, nodes, width)}, value and gradient",
+            *(layer_jobs.trained(getattr(form, name)) for form in (layers, plain_layers)),
+            (parameters, _floats(nodes, width), graph),
+            share_held=0.25 if name == "edge_mlp" and edges > M else 1.1,
+        )
+
+
 def cases() -> Iterator[Case]:
     sizes = [(4 * M, 250 * K, 72), (4 * M, 250 * K, 1), (M, 100 * K, 4), (10 * K, 2 * K, 64)]
     sizes += [(4 * M, 256, 72), (4 * M, 256, 1)]
@@ -128,3 +145,5 @@ def cases() -> Iterator[Case]:
         for case in _jobs(*size, ordered):
             yield case
             yield case.with_gradient()
+    yield from _layers(5 * M, 250 * K, 72)
+    yield from _layers(10 * K, 2 * K, 64)

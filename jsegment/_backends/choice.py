@@ -1,4 +1,4 @@
-"""The whole policy for what runs a call, with every threshold that it uses."""
+"""The whole policy for what runs a call, and in what pieces, with every threshold that it uses."""
 
 import enum
 import math
@@ -30,6 +30,18 @@ _FEWEST_EDGES = 2**14
 # A custom call stops fusion, so whatever it reads or writes for each edge is held in memory. Up to
 # this many elements, that is a small multiple of the ids, which are held anyway.
 _WIDEST_EDGE_ROW = 4
+
+# A block of edges has this many elements in its widest array. On CPU, its few arrays then stay in
+# the cache. Elsewhere it must fill the device for far longer than a launch, which is reasoned and
+# not measured. Up to _BLOCKS_IN_ONE blocks, the memory is not worth computing `fn` twice.
+_BLOCK_ELEMENTS, _DEVICE_BLOCK_ELEMENTS, _BLOCKS_IN_ONE = 2**19, 2**24, 4
+# A block costs a pass over the segments, so it has an edge for every so many of them.
+_SEGMENTS_PER_EDGE = 4
+# In `segment_matmul`, a segment of average length is cut into this many tiles, so that the unfilled
+# end of its last one costs little. Larger tiles than _TALLEST_TILE multiply no faster.
+_TILES_PER_SEGMENT, _TALLEST_TILE = 2, 1024
+# On CPU, matrices this large are multiplied in a loop, and smaller ones copied into one batch.
+LOOPED_MATRIX = 2048
 
 _MOST_CUDA_BATCH_AXES = 8  # As in kernels/cuda/arguments.h.
 # These have no CUDA kernel, but are only a step in the gradient of an op that has one.
@@ -77,6 +89,20 @@ def choose(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:
             spec, wide_totals=spec.implementation is None and _needs_double(spec, shapes)
         )
     return Choice(route, reason, spec)
+
+
+def block_edges(platform: str, edges: int, width: int, segments: int) -> int:
+    """How many edges `edge_map` takes at once, if the widest rows in its function are these."""
+    size = max((_BLOCK_ELEMENTS if platform == "cpu" else _DEVICE_BLOCK_ELEMENTS) // width, 1)
+    if edges <= _BLOCKS_IN_ONE * size:
+        return edges
+    return min(max(size, min(segments // _SEGMENTS_PER_EDGE, edges // _BLOCKS_IN_ONE**2)), edges)
+
+
+def tile_rows(rows: int, segments: int) -> int:
+    if not isinstance(rows, int) or not isinstance(segments, int):
+        return 64  # A symbolic size.
+    return min(1 << max(rows // segments // _TILES_PER_SEGMENT, 1).bit_length() - 1, _TALLEST_TILE)
 
 
 def _route(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str]:

@@ -32,6 +32,7 @@ class Layout(NamedTuple):
     row_axes: int
     rows: tuple[int, ...]
     like_edges: bool = False  # Whether those are the leading axes of the ids or the indices.
+    same_columns: bool = True  # Whether the axes after them are those of `data`.
 
     def sharding(self, edges: HostOrDevice, data: Array) -> jax.P:
         """What the result inherits. Segments are replicated, since any device may add to any."""
@@ -44,7 +45,7 @@ class Layout(NamedTuple):
             own = explicit.spec_of(edges)
             if set(jax.tree.leaves(own)).isdisjoint(jax.tree.leaves((before, after))):
                 choices.append(own[: len(self.rows)])
-        return jax.P(*before, *next(filter(any, choices), choices[0]), *after)
+        return jax.P(*before, *next(filter(any, choices), choices[0]), *after * self.same_columns)
 
 
 class Graph(NamedTuple):

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jsegment._backends.spec import Op
 from jsegment._backends.xla import narrow
-from jsegment._dtypes import INT32
+from jsegment._dtypes import INT32, INT32_MAX
 from jsegment._frontend import explicit
 from jsegment._frontend import ids as checks
 from jsegment._frontend.arrays import HostOrDevice, is_concrete
@@ -67,7 +67,7 @@ class Segments:
         ids = checks.integers(segment_ids, "segment_ids")
         size = checks.infer_num_segments(ids) if num_segments is None else num_segments
         size = checks.static_size(size, "num_segments")
-        return _build(_from_ids, checks.checked(ids, size, validate), size)
+        return _build(grouped, checks.checked(ids, size, validate), size)
 
     @staticmethod
     def from_lengths(
@@ -143,6 +143,35 @@ def read_ids(
     return Ids(ids, bound, known_sorted=checks.known_sorted(ids, validate))
 
 
+def read_ends(
+    senders: ArrayLike | Segments,
+    receivers: ArrayLike | Segments,
+    sources: tuple[str, int | None],
+    targets: tuple[str, int | None],
+    validate: Validate,
+    num_segments: int | None = None,
+    reduces: bool = False,
+) -> tuple[Ids, Ids]:
+    """Checks both ends of some edges against their tables, each given as its name and its rows."""
+
+    def read(given: ArrayLike | Segments, name: str, table: str, rows: int | None) -> Ids:
+        needed = isinstance(given, Segments) or (reduces and name == "receivers")
+        bound = INT32_MAX if rows is None and not needed else rows
+        return read_ids(given, bound, validate, names=(name, table))
+
+    indices = read(senders, "senders", f"{sources[0]}.shape[0]", sources[1])
+    if num_segments is None:
+        ids = read(receivers, "receivers", f"{targets[0]}.shape[0]", targets[1])
+    else:
+        ids = read(receivers, "receivers", "num_segments", num_segments)
+    if indices.array.shape != ids.array.shape or not ids.array.shape:
+        raise ValueError(
+            f"senders has shape {indices.array.shape}, but receivers has shape {ids.array.shape}. "
+            "Pass one of each for every edge; nothing broadcasts."
+        )
+    return indices, ids
+
+
 def _checked(
     given: ArrayLike, name: str, num_rows: int | None, validate: Validate
 ) -> tuple[HostOrDevice, int]:
@@ -194,7 +223,7 @@ def _checked(
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _build(constructor: Callable[[Array, int], Segments], given: Array, size: int) -> Segments:
     given = jnp.asarray(given)
-    from_ids = constructor is _from_ids
+    from_ids = constructor is grouped
     specs = jax.P(*explicit.spec_of(given)) if from_ids else jax.P(), jax.P(), jax.P(), jax.P()
     arrays = operator.attrgetter("ids", "counts", "order", "offsets")
     ids, counts, order, offsets = explicit.sharded(
@@ -205,7 +234,8 @@ def _build(constructor: Callable[[Array, int], Segments], given: Array, size: in
     )
 
 
-def _from_ids(ids: Array, size: int) -> Segments:
+def grouped(ids: Array, size: int) -> Segments:
+    """`from_ids`, with no checks."""
     ids = narrow(ids)
     ids = jnp.where((ids >= 0) & (ids < size), ids, -1)
     counts = Edges(ids=ids.ravel(), num_segments=size).counts()

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsegment._dtypes import accumulator, is_inexact
+from jsegment._dtypes import accumulator, is_inexact, real_part
 from jsegment._frontend.arrays import HostOrDevice, fill_as, values
 from jsegment._frontend.canonical import Graph, Layout, run
 from jsegment._frontend.ids import check_size, column_advice, integers, static_size
@@ -19,14 +19,17 @@ from jsegment._frontend.options import (
     OutSharding,
     TieRule,
     Validate,
+    non_negative,
     one_of,
 )
 from jsegment._frontend.segments import Segments, read_ids
 from jsegment._ops.descriptions import MAX, MEAN, MIN, SQRT_N, SUM, Reduction
+from jsegment._ops.moments import Variance
 from jsegment._primitive.edges import Edges
 from jsegment._pytree import pytree, static
 
 REDUCTIONS = {"sum": SUM, "mean": MEAN, "sqrt_n": SQRT_N, "max": MAX, "min": MIN}
+_SPREADS = ("var", "std")
 
 
 def gather_reduce(
@@ -35,11 +38,12 @@ def gather_reduce(
     segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     *,
-    op: Literal["sum", "mean", "sqrt_n", "max", "min"] = "sum",
+    op: Literal["sum", "mean", "sqrt_n", "max", "min", "var", "std"] = "sum",
     weights: ArrayLike | None = None,
     fill_value: ArrayLike | None = 0,
     ties: TieRule = "split",
     tie_atol: float | None = None,
+    ddof: float = 0,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -58,8 +62,9 @@ def gather_reduce(
         segment_ids: Each edge's segment, in the shape of `indices`. `None` reduces the last axis
             of `indices`, so that bags `[B, L]` give `[B, D]`.
         op: The reduction. `"mean"` and `"sqrt_n"` divide by the count, whatever the weights.
+            `"var"` and `"std"` are those of `segment_var`, with its `ddof`.
         weights: The shape of `indices`, followed by any leading part of `table.shape[1:]`: one
-            weight for each edge, for each head or for each channel.
+            weight for each edge, for each head or for each channel. An axis of size 1 broadcasts.
         axis_name: An axis that the edges are split over. `indices` point into each device's own
             `table`, which is usually the same on all.
 
@@ -76,8 +81,9 @@ def gather_reduce(
     options = Options(
         "gather_reduce", 0, fill_value, validate, implementation, axis_name, out_sharding
     )
-    one_of(op, "op", tuple(REDUCTIONS))
-    reduction = REDUCTIONS[op].with_ties(ties, tie_atol)
+    one_of(op, "op", (*REDUCTIONS, *_SPREADS))
+    # A variance has the dtypes and the fill of a mean.
+    reduction, ddof = REDUCTIONS.get(op, MEAN).with_ties(ties, tie_atol), non_negative(ddof, "ddof")
     real_for = f"op={op!r}" if reduction.ties else None
     rows, dtype = values(table, "table", real_for=real_for)
     check_size(rows.shape[0], "table.shape[0]")
@@ -99,13 +105,15 @@ def gather_reduce(
     if weights is not None:
         factors, weights_dtype = values(weights, "weights", real_for=real_for)
         shapes = [picks.shape + rows.shape[1:end] for end in range(1, rows.ndim + 1)]
-        if factors.shape not in shapes:
+        if not leads(factors.shape, picks.shape, rows.shape[1:]):
             raise ValueError(
                 f"weights has shape {factors.shape}, but indices has shape {picks.shape} and table "
-                f"has shape {rows.shape}. Pass weights of shape {' or '.join(map(str, shapes))}."
+                f"has shape {rows.shape}. Pass weights of shape {' or '.join(map(str, shapes))}, "
+                "in which a later axis may be 1."
             )
         dtype = np.dtype(jnp.result_type(dtype, weights_dtype))
-    dtype = reduction.dtype(dtype)
+    terms = reduction.dtype(dtype)
+    dtype = real_part(terms) if op in _SPREADS else terms
     fill = fill_as(reduction.fill(fill_value, dtype), dtype)
 
     if segment_ids is None:
@@ -122,28 +130,44 @@ def gather_reduce(
         layout = Layout(0, 1, (ids.bound,))
     # Last, since this reads every index.
     checked = read_ids(indices, rows.shape[0], validate, names=("indices", "table.shape[0]"))
-    formula = _Gathered(reduction, factors, picks.ndim)
+    inner = Variance(ddof, root=op == "std") if op in _SPREADS else reduction
+    formula = _Gathered(inner, factors, picks.ndim, terms)
     return run(formula, Graph(ids, checked), rows, fill, dtype, layout, options)
+
+
+def leads(shape: tuple[int, ...], edges: tuple[int, ...], row: tuple[int, ...]) -> bool:
+    """Whether `shape` is that of the edges, and then broadcasts to a leading part of a row's."""
+    later = shape[len(edges) :]
+    fits = (size in (1, whole) for size, whole in zip(later, row, strict=False))
+    return shape[: len(edges)] == edges and len(later) <= len(row) and all(fits)
 
 
 @pytree
 class _Gathered:
-    reduction: Reduction
+    reduction: Reduction | Variance
     weights: HostOrDevice | None
     edge_axes: int = static()
+    term_dtype: np.dtype = static()
 
     def __call__(self, edges: Edges, table: Array, fill: Array | None, dtype: np.dtype) -> Array:
-        weights = None
-        if self.weights is not None:
-            weights = promoted(lax.collapse(jnp.asarray(self.weights), 0, self.edge_axes), dtype)
-        table = promoted(table, dtype)
-        if edges.axis_name is not None:
-            # The devices' gradients of a shared table must be added before they are rounded.
-            table = table.astype(accumulator(table.dtype))
-        return self.reduction(edges, table, fill, dtype, weights)
+        table = promoted(table, self.term_dtype, edges)
+        if self.weights is None:
+            return self.reduction(edges, table, fill, dtype)
+        weights = lax.collapse(jnp.asarray(self.weights), 0, self.edge_axes)
+        # The axes that the weights have must lead.
+        shared = [
+            axis for axis in range(1, weights.ndim) if weights.shape[axis] != table.shape[axis]
+        ]
+        own = [axis for axis in range(weights.ndim) if axis not in shared]
+        order = [*own, *(axis for axis in range(table.ndim) if axis not in own)]
+        weights = promoted(weights.squeeze(tuple(shared)), self.term_dtype, edges.local())
+        result = self.reduction(edges, table.transpose(order), fill, dtype, weights)
+        return result.transpose([order.index(axis) for axis in range(table.ndim)])
 
 
-def promoted(operand: Array, dtype: np.dtype) -> Array:
+def promoted(operand: Array, dtype: np.dtype, edges: Edges) -> Array:
     """Half precision is widened as it is read, and needs no copy."""
     as_read = is_inexact(operand.dtype) and accumulator(operand.dtype) == accumulator(dtype)
-    return operand if as_read else operand.astype(dtype)
+    operand = operand if as_read else operand.astype(dtype)
+    # The devices' gradients of a shared table must be added before they are rounded.
+    return operand if edges.axis_name is None else operand.astype(accumulator(operand.dtype))

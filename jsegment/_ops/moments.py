@@ -116,9 +116,21 @@ class Variance:
     ddof: float = static()
     root: bool = static()
 
-    def __call__(self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:
+    def __call__(
+        self,
+        edges: Edges,
+        data: Array,
+        fill: Array | None,
+        dtype: np.dtype,
+        weights: Array | None = None,
+    ) -> Array:
         x = data.astype(floating(data.dtype))
-        sample = _Sample(edges, x, *moments(edges, x, Scale.rms if self.root else Scale.mean))
+        if weights is not None:  # Second derivatives multiply by them outside the primitive.
+            ids = edges.without_table().ids
+            weights = jnp.where(align((ids >= 0) & (ids < edges.num_segments), weights), weights, 0)
+        sample = _Sample(
+            edges, x, *moments(edges, x, Scale.rms if self.root else Scale.mean, weights), weights
+        )
         result = _std(sample) if self.root else _var(sample)
         if self.ddof:
             counts = align(edges.counts(), result).astype(result.dtype)
@@ -146,6 +158,7 @@ class _Sample(NamedTuple):
     center: Array
     offset: Array
     spread: Array
+    weights: Array | None = None  # Only for gathered rows.
 
     def probe(self) -> Probe:
         return Probe(Factor.deviation, self.x, self.center, self.offset)
@@ -154,10 +167,34 @@ class _Sample(NamedTuple):
         terms = Terms(rows, deviations.conj())
         return self.edges.reduce(deviations.dtype, terms, scale=Scale.mean).real
 
+    def moving(self, moved: "_Sample", probe: Probe) -> Array:
+        """The mean tangent of the gathered rows, times a factor."""
+        terms = [Terms(moved.x, self.weights, probe=probe)]
+        terms += [] if self.weights is None else [Terms(self.x, moved.weights, probe=probe)]
+        means = (self.edges.reduce(self.center.dtype, each, scale=Scale.mean) for each in terms)
+        return functools.reduce(jnp.add, means)
+
+    def half_slope(self, moved: "_Sample") -> Array:
+        """Half the tangent of the variance. Gathered rows are never written out for it."""
+        if self.edges.indices is None:
+            return self.covariance(_deviations(self), moved.x)
+        parts = jax.tree.map(jnp.conj, (self.x, self.center, _offset(self), self.weights))
+        return self.moving(moved, Probe(Factor.deviation, *parts)).real
+
     def centered(self, rows: Array) -> Array:
         edges, wide = self.edges, rows.dtype
         mean = edges.reduce(wide, Terms(rows), scale=Scale.mean)
         return edges.map(wide, Terms(rows)) - edges.map(wide, Terms(segments=mean))
+
+
+@jax.custom_jvp
+def _offset(sample: _Sample) -> Array:
+    return sample.offset
+
+
+@_offset.defjvp
+def _offset_jvp(primals: tuple[_Sample], tangents: tuple[_Sample]) -> tuple[Array, Array]:
+    return _offset(*primals), primals[0].moving(tangents[0], Probe())
 
 
 @jax.custom_jvp
@@ -179,7 +216,7 @@ def _var(sample: _Sample) -> Array:
 @_var.defjvp
 def _var_jvp(primals: tuple[_Sample], tangents: tuple[_Sample]) -> tuple[Array, Array]:
     (sample,), (moved,) = primals, tangents
-    return _var(sample), 2 * sample.covariance(_deviations(sample), moved.x)
+    return _var(sample), 2 * sample.half_slope(moved)
 
 
 @jax.custom_jvp
@@ -190,7 +227,7 @@ def _std(sample: _Sample) -> Array:
 @_std.defjvp
 def _std_jvp(primals: tuple[_Sample], tangents: tuple[_Sample]) -> tuple[Array, Array]:
     (sample,), (moved,) = primals, tangents
-    std, covariance = _std(sample), sample.covariance(_deviations(sample), moved.x)
+    std, covariance = _std(sample), sample.half_slope(moved)
     return std, jnp.where(std == 0, 0, covariance / jnp.where(std == 0, 1, std))
 
 

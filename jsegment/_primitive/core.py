@@ -1,6 +1,6 @@
 """Binds the primitive, and gives it a type, an eager form and a batching rule."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 import jax
@@ -20,12 +20,17 @@ _compiled = jax.jit(primitive.bind, static_argnames=("roles", "spec"))
 def bind(spec: Spec, operands: Operands[Array]) -> Array:
     """Runs the operation. `derivatives.py` says what is differentiable without a `custom_jvp`."""
     present = operands.present()
-    varying = {role: jax.typeof(value).manual_axis_type.varying for role, value in present.items()}
-    everywhere = frozenset().union(*varying.values())
-    for role, axes in varying.items():
-        if axes != everywhere:
-            present[role] = lax.pcast(present[role], tuple(everywhere - axes), to="varying")
-    return primitive.bind(*present.values(), roles=tuple(present), spec=spec)
+    return primitive.bind(*varying_alike([*present.values()]), roles=tuple(present), spec=spec)
+
+
+def varying_alike(values: list[Array], axes: Iterable[Hashable] = ()) -> list[Array]:
+    """Inside `shard_map`, makes the values vary over `axes` and over all of each other's."""
+    varying = [jax.typeof(value).manual_axis_type.varying for value in values]
+    everywhere = frozenset(axes).union(*varying)
+    return [
+        value if own == everywhere else lax.pcast(value, tuple(everywhere - own), to="varying")
+        for value, own in zip(values, varying, strict=True)
+    ]
 
 
 @primitive.def_impl

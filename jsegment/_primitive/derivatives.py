@@ -1,7 +1,7 @@
 """The primitive's JVP and transpose.
 
 Only sums and cumulative sums are differentiable, and only in the table, the weights and the
-segments. Any other use belongs under a `custom_jvp`.
+segments, and in the deviation of a gathered row. Any other use belongs under a `custom_jvp`.
 """
 
 import functools
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
@@ -29,8 +30,11 @@ def _jvp(
     result = bind(spec, operands)
     moved = {r: t for r, t in zip(roles, tangents, strict=True) if not isinstance(t, ad.Zero)}
     linear = {role: tangent for role, tangent in moved.items() if role in Slot.__members__}
+    terms = []
     if not is_inexact(spec.dtype):
         linear = {}
+    elif spec.factor is Factor.deviation and operands.indices is not None:
+        terms = _of_deviation(spec, operands, moved)
     elif linear and (spec.op not in (Op.sum, Op.cumsum) or spec.scale is Scale.rms):
         raise NotImplementedError(_NO_RULE.format(f"{spec.op.name} with scale {spec.scale.name}"))
     # A tie mask is flat wherever it has a slope, and the fill gets no gradient by contract.
@@ -38,10 +42,39 @@ def _jvp(
         probed := moved.keys() - linear.keys() - {"fill"}
     ):
         raise NotImplementedError(_NO_RULE.format(f"{spec.factor.name} in its {min(probed)}"))
-    terms = [bind(spec, operands._replace(fill=None).having(r, t)) for r, t in linear.items()]
+    terms += [bind(spec, operands._replace(fill=None).having(r, t)) for r, t in linear.items()]
     if not terms:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     return result, functools.reduce(operator.add, terms)
+
+
+def _of_deviation(spec: Spec, operands: Operands[Array], moved: dict[str, Array]) -> list[Array]:
+    """A deviation's tangent is a sum of products, whose factors each join the operand like them."""
+    wide = accumulator(spec.dtype)
+    plain = Operands(*operands[:7])
+
+    def times(sign: int, factors: dict[Slot, Array | None]) -> Array:
+        joined, outside = plain, jnp.asarray(sign, wide)
+        for slot, factor in factors.items():
+            held = getattr(plain, slot.name)
+            if factor is not None and slot is spec.slot:
+                outside *= factor.astype(wide)
+            elif factor is not None:
+                factor = factor.astype(wide)
+                joined = joined.having(
+                    slot.name, factor if held is None else held.astype(wide) * factor
+                )
+        return (outside * bind(replace(spec, factor=Factor.none, dtype=wide), joined)).astype(
+            spec.dtype
+        )
+
+    products = {
+        "probe": lambda t: times(1, {Slot.table: t, Slot.weights: operands.probe_weights}),
+        "probe_weights": lambda t: times(1, {Slot.table: operands.probe, Slot.weights: t}),
+        "center": lambda t: times(-1, {Slot.segments: t}),
+        "offset": lambda t: times(-1, {Slot.segments: t}),
+    }
+    return [products[role](tangent) for role, tangent in moved.items() if role in products]
 
 
 def _transpose(

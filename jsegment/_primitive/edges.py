@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jsegment._backends.spec import Factor, Op, Operands, Scale, Slot, Spec
+from jsegment._backends.xla import narrow
 from jsegment._backends.xla_scatter import align, scaled
 from jsegment._dtypes import INT32, INT32_MAX, accumulator
 from jsegment._primitive import collectives
@@ -54,6 +55,16 @@ class Edges:
     def local(self) -> "Edges":
         return replace(self, axis_name=None)
 
+    def without_table(self) -> "Edges":
+        """The same edges, each its own row. Those whose index is out of range become padding."""
+        if self.indices is None:
+            return self
+        rows = narrow(self.indices)
+        ids = jnp.where((rows >= 0) & (rows < self.table_rows), narrow(self.ids), -1)
+        return replace(
+            self, ids=ids, ids_sorted=False, indices=None, indices_order=None, table_rows=0
+        )
+
     def reduce(
         self,
         dtype: np.dtype,
@@ -74,6 +85,11 @@ class Edges:
     def map(self, dtype: np.dtype, terms: Terms, fill: ArrayLike | None = None) -> Array:
         """A row for each edge."""
         return self.call(Spec(slot=Slot.table, dtype=dtype), terms, fill)
+
+    def dot(self, dtype: np.dtype, table: Array, segments: Array, fill: ArrayLike | None) -> Array:
+        """For each edge, the product of its two rows, summed over their last axis."""
+        spec = Spec(slot=Slot.weights, dtype=dtype, head_rank=table.ndim - 2)
+        return self.call(spec, Terms(table, segments=segments), fill)
 
     def scan(
         self,

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsegment._backends.spec import Factor, Op, Operands, Scale, Slot, Spec
-from jsegment._backends.xla import each_example
+from jsegment._backends.xla import each_example, narrow
 from jsegment._backends.xla_scatter import align
 from jsegment._dtypes import accumulator, real_part
 from jsegment._primitive.edges import Edges, Probe, Terms
@@ -20,12 +20,19 @@ class Moments(NamedTuple):
     spread: Array  # The squared deviations from it, under the scale.
 
 
-def moments(edges: Edges, x: Array, scale: Scale, *, refined: bool = False) -> Moments:
+def moments(
+    edges: Edges, x: Array, scale: Scale, weights: Array | None = None, *, refined: bool = False
+) -> Moments:
     """The mean's error is relative to the first row's deviation, unless it is `refined`."""
-    x, wide = lax.stop_gradient(x), accumulator(x.dtype)
+    (x, weights), wide = lax.stop_gradient((x, weights)), accumulator(x.dtype)
     scalars = all(isinstance(size, int) for size in x.shape) and math.prod(x.shape[1:]) == 1
-    if not scalars or wide != np.float32 or edges.axis_name is not None:
-        return _in_passes(edges, x, scale, refined)
+    if (
+        not scalars
+        or wide != np.float32
+        or edges.axis_name is not None
+        or edges.indices is not None
+    ):
+        return _in_passes(edges, x, scale, refined, weights)
     # Scalars cost as much for their ids as for themselves, so the CPU has one pass for them.
     spec = Spec(slot=Slot.segments, dtype=wide, op=Op.moments, scale=scale, refined=refined)
     return Moments(*jnp.split(edges.call(spec, Terms(probe=Probe(rows=x)), None), 3))
@@ -46,27 +53,35 @@ def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
     return jnp.concatenate(_in_passes(edges, operands.probe, spec.scale, spec.refined))
 
 
-def _in_passes(edges: Edges, x: Array, scale: Scale, refined: bool) -> Moments:
+def _in_passes(
+    edges: Edges, x: Array, scale: Scale, refined: bool, weights: Array | None = None
+) -> Moments:
     def offset_from(center: Array) -> Array:
-        terms = Terms(probe=Probe(Factor.deviation, x, center))
+        terms = Terms(probe=Probe(Factor.deviation, x, center, weights=weights))
         return edges.reduce(center.dtype, terms, scale=Scale.mean)
 
-    center = _first_rows(edges, x)
+    center = _first_rows(edges, x, weights)
     if refined:
         center += _rounded(offset_from(center))
     offset = offset_from(center)
-    squares = Terms(probe=Probe(Factor.square, x, center, offset))
+    squares = Terms(probe=Probe(Factor.square, x, center, offset, weights))
     return Moments(center, offset, edges.reduce(real_part(center.dtype), squares, scale=scale))
 
 
-def _first_rows(edges: Edges, x: Array) -> Array:
+def _first_rows(edges: Edges, x: Array, weights: Array | None) -> Array:
     """A center that is exact, so that equal rows differ from it by 0 however they are summed."""
     wide = accumulator(x.dtype)
-    if x.shape[0] == 0:
+    if 0 in (x.shape[0], edges.ids.shape[0]):
         return jnp.zeros((edges.num_segments, *x.shape[1:]), wide)
-    first = edges.first(Terms(lax.iota(np.int32, edges.ids.shape[0])))
-    rows = x.at[first].get(mode="clip", wrap_negative_indices=False)
-    rows = jnp.where(align(first >= 0, rows), rows.astype(wide), 0)
+    first = edges.without_table().first(Terms(lax.iota(np.int32, edges.ids.shape[0])))
+
+    def take(array: Array, rows: Array = first) -> Array:
+        return array.at[rows].get(mode="clip", wrap_negative_indices=False)
+
+    rows = take(x, first if edges.indices is None else narrow(take(edges.indices))).astype(wide)
+    if weights is not None:
+        rows *= align(take(weights).astype(wide), rows)
+    rows = jnp.where(align(first >= 0, rows), rows, 0)
     return rows if edges.axis_name is None else lax.psum(rows, edges.axis_name)
 
 

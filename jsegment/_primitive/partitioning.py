@@ -39,7 +39,7 @@ def with_devices(ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> mlir.Lowe
     The devices only give the mesh its shape, so any will do.
     """
     devices = tuple(jax.devices("cpu")[: mesh.size])
-    context = type(ctx.module_context.axis_context)(mesh.size, devices, mesh)  # type: ignore[arg-type]
+    context = cast(type, type(ctx.module_context.axis_context))(mesh.size, devices, mesh)
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
 
 

@@ -45,6 +45,15 @@ def everything(x, ids):
         "segment_quantile": jsegment.segment_quantile(x["segment_quantile"], ids, SEGMENTS, q=0.3),
         "gather_reduce": jsegment.gather_reduce(x["table"], ids, prepared, weights=x["weights"]),
         "bags": jsegment.gather_reduce(x["bags"], jnp.stack([ids, ids[::-1]], 1), op="max"),
+        "gather_dot": jsegment.gather_dot(x["dot"], ids, x["dot"], ids[::-1]),
+        "segment_attention": jsegment.segment_attention(*[x["attention"]] * 3, ids, ids[::-1]),
+        "segment_matmul": jsegment.segment_matmul(x["matmul"], normal(SEGMENTS, 2, 3), ids),
+        "edge_map": jsegment.edge_map(
+            lambda s, t, e: s * e, ids, ids, sources=x["map"], edges=x["map"]
+        ),
+        "edge_reduce": jsegment.edge_reduce(
+            lambda s, t, e: s, ids, ids, SEGMENTS, sources=x["reduce"], block_size=64
+        ),
         "Segments": [
             prepared.order,
             Segments.from_lengths(counts, rows).ids,
@@ -55,7 +64,20 @@ def everything(x, ids):
 
 def copies(x):
     return dict.fromkeys(
-        [*REDUCERS, "segment_gather", "segment_quantile", "table", "weights", "bags"], x
+        [
+            *REDUCERS,
+            "segment_gather",
+            "segment_quantile",
+            "table",
+            "weights",
+            "bags",
+            "dot",
+            "attention",
+            "matmul",
+            "map",
+            "reduce",
+        ],
+        x,
     )
 
 

@@ -9,7 +9,7 @@ import re
 import pytest
 
 # A GPU machine may be offline, so a test that needs one of these is skipped if it is missing.
-OPTIONAL = ("chex", "equinox", "flatbuffers", "flax", "jraph", "optax", "tqdm")
+OPTIONAL = ("chex", "e3nn_jax", "equinox", "flatbuffers", "flax", "jraph", "optax", "tqdm")
 
 # These assert what only the CPU's kernels do.
 ABOUT_THE_CPU = (

@@ -1,0 +1,302 @@
+"""Runs a message function over blocks of edges, in a loop that JAX differentiates."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.typing import ArrayLike
+
+from jsegment._backends.choice import block_edges
+from jsegment._backends.spec import Factor, Op, Scale
+from jsegment._backends.xla import narrow
+from jsegment._backends.xla_scatter import align, identity, scaled
+from jsegment._dtypes import INT32, INT32_MAX, accumulator, is_inexact
+from jsegment._frontend.arrays import HostOrDevice, fill_as, values
+from jsegment._ops.descriptions import Reduction
+from jsegment._primitive import collectives
+from jsegment._primitive.core import varying_alike
+from jsegment._primitive.edges import Edges, Probe, Terms
+
+PyTree = Any  # JAX has no type for one.
+Message = Callable[[PyTree, PyTree, PyTree], PyTree]
+_SAMPLE = 1009  # Rows that `fn` is first traced on. It is prime, and unlikely to be a width.
+
+
+class Inputs(NamedTuple):
+    sources: PyTree
+    targets: PyTree
+    edges: PyTree
+
+
+class Messages(NamedTuple):
+    """A message function on a graph. `graph.ids` is -1 for every edge that does not count."""
+
+    fn: Message
+    graph: Edges
+    inputs: Inputs
+    picks: Inputs  # Each edge's row of each input. Padding has those of a real edge.
+    results: PyTree  # Their types, for `_SAMPLE` rows.
+    width: int  # Of the widest rows inside `fn`.
+
+    @staticmethod
+    def of(fn: Message, graph: Edges, inputs: Inputs) -> "Messages":
+        ends, graph = (graph.indices, graph.ids), graph.without_table()
+        bound = next((x.shape[0] for x in jax.tree.leaves(inputs.targets)), graph.num_segments)
+        live = (graph.ids >= 0) & (graph.ids < graph.num_segments) & (graph.ids < bound)
+        picks = [*(narrow(jnp.asarray(end)) for end in ends), lax.iota(np.int32, live.shape[0])]
+        if live.shape[0] != 0:
+            # Zeros could make the gradient of `fn` NaN, and a mask would not remove that.
+            picks = [jnp.where(live, rows, rows[jnp.argmax(live)]) for rows in picks]
+
+        sample = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(_SAMPLE, *x.shape[1:])), inputs)
+        program, results = jax.make_jaxpr(lambda x: fn(*x), return_shape=True)(sample)
+        for result in jax.tree.leaves(results):
+            if result.shape[:1] != (_SAMPLE,):
+                raise ValueError(
+                    f"fn returned shape {result.shape} for {_SAMPLE} edges. Return a row for each "
+                    "edge, and pass what differs between edges as `edges`."
+                )
+        graph = dataclasses.replace(graph, ids=jnp.where(live, graph.ids, -1))
+        return Messages(fn, graph, inputs, Inputs(*picks), results, max(_widths(program.jaxpr)))
+
+    def block(self, start: Array | None, size: int) -> tuple[Array, PyTree]:
+        """The ids and the messages of `size` edges from `start`, or with `None` of them all."""
+
+        def part(x: Array) -> Array:
+            return x if start is None else lax.dynamic_slice_in_dim(x, start, size)
+
+        ids, implementation = part(self.graph.ids), self.graph.implementation
+
+        def gather(picks: Array, table: Array) -> Array:
+            # The blocks' gradients must be added before they are rounded.
+            wide = table.astype(accumulator(table.dtype))
+            if start is None or implementation == "native":
+                moves = Edges(part(picks), table.shape[0], implementation=implementation)
+                rows = moves.map(wide.dtype, Terms(segments=wide))
+            else:
+                # XLA adds this one's gradient straight into the loop's total.
+                rows = wide.at[part(picks)].get(mode="clip", wrap_negative_indices=False)
+            return _only_where(align(ids >= 0, rows), rows.astype(table.dtype))
+
+        rows = [
+            jax.tree.map(functools.partial(gather, p), x)
+            for p, x in zip(self.picks, self.inputs, strict=True)
+        ]
+        program, results = jax.make_jaxpr(lambda x: self.fn(*x), return_shape=True)(rows)
+        # With no real edge to copy, `fn` runs on whatever is there, and must get no gradient.
+        used, split = (ids >= 0).any(), _varying(jax.typeof(ids))
+        constants = [
+            _only_where(used, x) if split <= _varying(jax.typeof(x)) else x for x in program.consts
+        ]
+        leaves = jax.tree.leaves(rows)
+        if split:  # The devices add a shared parameter's gradients before a guard could see them.
+            leaves = [_tame_unless(used, x, seed) for seed, x in enumerate(leaves)]
+        outputs = jax.core.eval_jaxpr(program.jaxpr, constants, *leaves)
+        return ids, jax.tree.unflatten(jax.tree.structure(results), map(jnp.asarray, outputs))
+
+    def fold(
+        self, size: int, step: Callable[[PyTree, Array, Edges, PyTree], PyTree], start: PyTree
+    ) -> PyTree:
+        """Calls `step(total, first edge, edges, messages)` on each block.
+
+        The last block is moved back to fit, and what it shares with the one before is padding.
+        """
+        edges = self.graph.ids.shape[0]
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def body(total: PyTree, wanted: Array) -> tuple[PyTree, None]:
+            first = jnp.minimum(wanted, edges - size)
+            ids, messages = self.block(first, size)
+            ids = jnp.where(first + lax.iota(np.int32, size) >= wanted, ids, -1)
+            block = Edges(ids, self.graph.num_segments, implementation=self.graph.implementation)
+            return step(total, first, block, messages), None
+
+        like = self.graph.ids, *jax.tree.leaves(self.inputs)
+        varied = {axis for x in jax.tree.leaves(self.results) for axis in _varying(x)}
+        varied |= {axis for x in like for axis in jax.typeof(x).manual_axis_type.varying}
+        start = jax.tree.map(lambda x: varying_alike([x], varied)[0], start)
+        return lax.scan(body, start, np.arange(0, edges, size, dtype=np.int32))[0]
+
+
+def _varying(result: jax.ShapeDtypeStruct | jax.core.ShapedArray) -> frozenset[str]:
+    return getattr(result.manual_axis_type, "varying", frozenset())
+
+
+def _only_where(live: Array, x: Array) -> Array:
+    """`x`, with a gradient only where it is `live`."""
+    traced = isinstance(x, jax.core.Tracer) and is_inexact(x.dtype)
+    return jnp.where(live, x, lax.stop_gradient(x)) if traced else x
+
+
+def _tame_unless(used: Array, rows: Array, seed: int) -> Array:
+    """Numbers between 0.5 and 1 that all differ, where hardly any function is singular."""
+    if not is_inexact(rows.dtype):
+        return rows
+    tame = np.random.default_rng(seed).uniform(0.5, 1, (1, *rows.shape[1:]))
+    return jnp.where(used, rows, tame.astype(rows.dtype))
+
+
+def _widths(jaxpr: Jaxpr) -> Iterator[int]:
+    yield 1
+    for variable in (*jaxpr.invars, *(x for equation in jaxpr.eqns for x in equation.outvars)):
+        shape = getattr(variable.aval, "shape", ())
+        if all(isinstance(size, int) for size in shape) and _SAMPLE in shape:
+            yield int(np.prod(shape)) // _SAMPLE
+    for equation in jaxpr.eqns:
+        for inner in jaxprs_in_params(equation.params):
+            yield from _widths(inner)
+
+
+def by_platform(
+    function: Callable[[Messages, int | None], PyTree], messages: Messages, size: int | None
+) -> PyTree:
+    """Calls `function` with the platform's size of block, or with `None` for all the edges."""
+    edges, segments = messages.graph.ids.shape[0], messages.graph.num_segments
+    lengths = [edges, segments, *(x.shape[0] for x in jax.tree.leaves(messages.inputs))]
+    if any(jax.export.is_symbolic_dim(length) or length == 0 for length in lengths):
+        return function(messages, None)
+    segments = 0 if segments == INT32_MAX else segments  # `edge_map` may have no bound on them.
+    sizes = [size or block_edges(name, edges, messages.width, segments) for name in ("cpu", "")]
+    on_cpu, elsewhere = (
+        functools.partial(function, messages, n if n < edges else None) for n in sizes
+    )
+    if sizes[0] == sizes[1]:
+        return on_cpu()
+    return lax.platform_dependent(cpu=on_cpu, default=elsewhere)
+
+
+def mapped(
+    fill: Callable[[np.dtype], HostOrDevice | None], messages: Messages, size: int | None
+) -> PyTree:
+    ids = messages.graph.ids
+
+    def filled(ids: Array, rows: Array) -> Array:
+        return jnp.where(align(ids >= 0, rows), rows, lax.stop_gradient(jnp.asarray(fill(rows.dtype))))
+
+    def write(first: Array, out: Array, rows: Array) -> Array:
+        rows = filled(lax.dynamic_slice_in_dim(ids, first, rows.shape[0]), rows)
+        return lax.dynamic_update_slice_in_dim(out, rows, first, 0)
+
+    def step(out: PyTree, first: Array, block: Edges, rows: PyTree) -> PyTree:
+        return jax.tree.map(functools.partial(write, first), out, rows)
+
+    if size is None:
+        return jax.tree.map(functools.partial(filled, ids), messages.block(None, 0)[1])
+    empty = jax.tree.map(lambda x: jnp.zeros(ids.shape + x.shape[1:], x.dtype), messages.results)
+    return messages.fold(size, step, empty)
+
+
+def reduced(
+    reduction: Reduction, fill_value: ArrayLike | None, messages: Messages, size: int | None
+) -> PyTree:
+    graph = messages.graph
+    types, tree = jax.tree.flatten(messages.results)
+    for result in types if reduction.ties else ():
+        values(np.zeros(1, result.dtype), "messages", real_for=f"op={reduction.op.name!r}")
+    dtypes = [reduction.dtype(result.dtype) for result in types]
+    given = (fill_as(reduction.fill(fill_value, dtype), dtype) for dtype in dtypes)
+    fills = [None if fill is None else lax.stop_gradient(jnp.asarray(fill)) for fill in given]
+    if size is None:
+        rows = jax.tree.leaves(messages.block(None, 0)[1])
+        return jax.tree.unflatten(
+            tree, map(functools.partial(reduction, graph), rows, fills, dtypes)
+        )
+
+    empty = [
+        jnp.zeros((graph.num_segments, *result.shape[1:]), accumulator(dtype))
+        for result, dtype in zip(types, dtypes, strict=True)
+    ]
+    if reduction.ties:
+        totals = _extremes(reduction.op, messages, size, empty)
+    else:
+        totals = _sums(messages, size, empty)
+        if reduction.scale is not Scale.none:
+            totals = [scaled(total, graph.counts(), reduction.scale) for total in totals]
+    results = (total.astype(dtype) for total, dtype in zip(totals, dtypes, strict=True))
+    return jax.tree.unflatten(tree, map(graph.fill_empty, results, fills))
+
+
+def _joined(op: Op, graph: Edges, total: Array) -> Array:
+    return total if graph.axis_name is None else collectives.join(op, total, graph.axis_name)
+
+
+def _sums(messages: Messages, size: int, empty: list[Array]) -> list[Array]:
+    def step(totals: list[Array], first: Array, block: Edges, rows: PyTree) -> list[Array]:
+        pairs = zip(totals, jax.tree.leaves(rows), strict=True)
+        return [
+            total + block.reduce(total.dtype, Terms(x.astype(total.dtype))) for total, x in pairs
+        ]
+
+    return [_joined(Op.sum, messages.graph, x) for x in messages.fold(size, step, empty)]
+
+
+class _Winner(NamedTuple):
+    value: Array
+    edge: Array  # The first that has it, or -1.
+
+
+def _extremes(op: Op, messages: Messages, size: int, empty: list[Array]) -> list[Array]:
+    """One pass finds them. Another, which only a derivative needs, averages the rows that tie."""
+    graph = messages.graph
+
+    def compete(best: _Winner, first: Array, block: Edges, rows: Array) -> _Winner:
+        rows = lax.stop_gradient(rows).astype(best.value.dtype)
+        value = block.reduce(rows.dtype, Terms(rows), op)
+        edge = block.first(Terms(probe=Probe(Factor.position, rows, value)))
+        joined = (jnp.maximum if op is Op.max else jnp.minimum)(best.value, value)
+        wins = (edge >= 0) & ((best.edge < 0) | ~_equal(joined, best.value))
+        return _Winner(joined, jnp.where(wins, first + edge, best.edge))
+
+    def find(bests: list[_Winner], first: Array, block: Edges, rows: PyTree) -> list[_Winner]:
+        return [
+            compete(b, first, block, x) for b, x in zip(bests, jax.tree.leaves(rows), strict=True)
+        ]
+
+    start = [
+        _Winner(jnp.full_like(x, identity(op, x.dtype)), jnp.full(x.shape, -1, INT32))
+        for x in empty
+    ]
+    own = messages.fold(size, find, start)
+    extremes = [_joined(op, graph, best.value) for best in own]
+
+    def tied(place: int, first: Array, block: Edges, rows: Array) -> tuple[Array, Array]:
+        best, extreme, rows = own[place], extremes[place], rows.astype(empty[place].dtype)
+        winner = jnp.where(_equal(best.value, extreme), best.edge, -1)
+        winner, extreme = (x.at[block.ids].get(mode="clip") for x in (winner, extreme))
+        # The winner counts by its place, in case XLA rounds it differently in this pass.
+        ties = (first + lax.broadcasted_iota(np.int32, rows.shape, 0) == winner) | _equal(
+            rows, extreme
+        )
+        return block.reduce(rows.dtype, Terms(jnp.where(ties, rows, 0))), block.reduce(
+            INT32, Terms(ties.astype(INT32))
+        )
+
+    def add(totals: PyTree, first: Array, block: Edges, rows: PyTree) -> PyTree:
+        leaves = jax.tree.leaves(rows)
+        return jax.tree.map(
+            jnp.add, totals, {place: tied(place, first, block, leaves[place]) for place in totals}
+        )
+
+    floats = {place: (x, x.astype(INT32)) for place, x in enumerate(empty) if is_inexact(x.dtype)}
+    for place, parts in messages.fold(size, add, floats).items():
+        total, count = (_joined(Op.sum, graph, x) for x in parts)
+        floats[place] = _moving_like(extremes[place], scaled(total, count, Scale.mean)), count
+    return [floats[place][0] if place in floats else x for place, x in enumerate(extremes)]
+
+
+def _equal(a: Array, b: Array) -> Array:
+    return (a == b) | (jnp.isnan(a) & jnp.isnan(b))
+
+
+@jax.custom_jvp
+def _moving_like(value: Array, other: Array) -> Array:
+    return value
+
+
+_moving_like.defjvp(lambda primals, tangents: (_moving_like(*primals), tangents[1]))

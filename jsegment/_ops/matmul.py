@@ -1,0 +1,95 @@
+"""A matrix for each segment."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jsegment._backends.choice import tile_rows
+from jsegment._dtypes import summed
+from jsegment._frontend.arrays import HostOrDevice, values
+from jsegment._frontend.canonical import Graph, Layout, check_rows, run
+from jsegment._frontend.options import Implementation, Options, Validate
+from jsegment._frontend.segments import Segments, grouped, read_ids
+from jsegment._primitive.edges import Edges, Terms
+from jsegment._primitive.tiles import Part, Product, multiply
+from jsegment._pytree import pytree, static
+
+
+def segment_matmul(
+    data: ArrayLike,
+    weights: ArrayLike,
+    segment_ids: ArrayLike | Segments,
+    *,
+    precision: lax.PrecisionLike = None,
+    validate: Validate = True,
+    implementation: Implementation = None,
+) -> Array:
+    """Multiplies each row by its segment's matrix: `out[i] = data[i] @ weights[segment_ids[i]]`.
+
+    `[N, D]` and `[S, D, C]` give `[N, C]`, for ids in any order. A padding row gives 0. A
+    `Segments` saves a sort. `precision` is that of `jnp.matmul`. The products are always XLA's, and
+    `implementation` says what moves the rows.
+
+    Examples:
+        >>> weights = jnp.array([[[1.0], [1.0]], [[1.0], [-1.0]]])
+        >>> jsegment.segment_matmul([[3, 2], [3, 2], [3, 2]], weights, [1, 0, -1]).tolist()
+        [[1.0], [5.0], [0.0]]
+    """
+    options = Options("segment_matmul", 0, None, validate, implementation)
+    (rows, own), (matrices, other) = values(data, "data"), values(weights, "weights")
+    if rows.ndim < 2 or matrices.ndim != 3 or rows.shape[-1] != matrices.shape[1]:
+        raise ValueError(
+            f"data has shape {rows.shape}, and weights has shape {matrices.shape}. Pass [N, D] and "
+            "[S, D, C]."
+        )
+
+    def check_shape(shape: tuple[int, ...]) -> None:
+        check_rows(rows.shape, 0, shape)
+        if len(shape) != rows.ndim - 1:
+            raise ValueError(f"segment_ids has shape {shape}. Pass shape {rows.shape[:-1]}.")
+
+    names = ("segment_ids", "weights.shape[0]")
+    ids = read_ids(segment_ids, matrices.shape[0], validate, check_shape, names=names)
+    layout = Layout(0, rows.ndim - 1, rows.shape[:-1], like_edges=True, same_columns=False)
+    dtype = summed(jnp.result_type(own, other))
+    return run(_Matmul(matrices, precision), Graph(ids), rows, None, dtype, layout, options)
+
+
+@pytree
+class _Matmul:
+    weights: HostOrDevice
+    precision: lax.PrecisionLike = static()
+
+    def __call__(self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:
+        """Sorts the rows into tiles that each hold one segment, multiplies, and puts them back."""
+        (rows, _), (size, _, columns) = data.shape, self.weights.shape
+        if 0 in (*data.shape, *self.weights.shape):
+            return jnp.zeros((rows, columns), dtype)
+        order = edges.ids_order
+        if order is None:
+            order = grouped(edges.ids, size).order
+        counts, tile = edges.counts(), tile_rows(rows, size)
+        tiles = -(-counts // tile)
+        ends, tile_ends = (jnp.cumsum(x, dtype=np.int32) for x in (counts, tiles))
+        # Each segment that has rows leaves at most one tile unfilled.
+        numbers = lax.iota(
+            np.int32, rows // tile + (jax.core.min_dim(size, rows) if tile > 1 else 0)
+        )
+        segments = jnp.searchsorted(tile_ends, numbers, "right").astype(np.int32)
+        own = jnp.minimum(segments, size - 1)
+        starts = (ends - counts)[own] + (numbers - (tile_ends - tiles)[own]) * tile
+        places = starts[:, None] + lax.iota(np.int32, tile)[None]
+        sources = jnp.where(places < ends[own][:, None], order.at[places].get(mode="clip"), rows)
+        slots = lax.iota(np.int32, sources.size).reshape(sources.shape)
+        targets = jnp.full_like(order, -1).at[sources].set(slots, mode="drop")
+
+        def take(table: Array, picks: Array) -> Array:
+            moves = Edges(picks.ravel(), table.shape[0], implementation=edges.implementation)
+            return moves.map(dtype, Terms(segments=table))
+
+        tiled = take(data.astype(dtype), sources).reshape(*sources.shape, data.shape[1])
+        product = Product(Part.results, dtype, size, self.precision)
+        results = multiply(product, segments, tiled, jnp.asarray(self.weights).astype(dtype))
+        return take(lax.collapse(results, 0, 2), targets)

@@ -1,0 +1,144 @@
+"""Any function of the two ends of an edge, with no array of all the edges inside it."""
+
+import functools
+from collections.abc import Hashable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jsegment._frontend.arrays import fill_as, values
+from jsegment._frontend.canonical import Graph
+from jsegment._frontend.ids import checked, static_size
+from jsegment._frontend.options import Implementation, Options, Validate, one_of
+from jsegment._frontend.segments import Segments, read_ends
+from jsegment._ops import blocks
+from jsegment._ops.blocks import Inputs, Message, Messages, PyTree
+from jsegment._ops.gather import REDUCTIONS
+
+
+def edge_map(
+    fn: Message,
+    senders: ArrayLike | Segments,
+    receivers: ArrayLike | Segments,
+    *,
+    sources: PyTree = None,
+    targets: PyTree = None,
+    edges: PyTree = None,
+    block_size: int | None = None,
+    fill_value: ArrayLike | None = 0,
+    validate: Validate = True,
+    implementation: Implementation = None,
+) -> PyTree:
+    """Computes `fn(sources[senders], targets[receivers], edges)`, a block of edges at a time.
+
+    The backward pass computes each block again, so neither holds what `fn` makes for all the edges.
+    Call it under `jit`: otherwise each call compiles its loop anew.
+
+    Args:
+        fn: A function that treats each row on its own, and returns a pytree of arrays with a row
+            for each. It may close over parameters, which get their gradients.
+        senders: A vector. An edge with a negative end is padding: it changes no gradient, even if
+            its data is NaN, and `fn` never sees it.
+        sources: A pytree of arrays with rows on axis 0, or `None`. So are `targets` and `edges`.
+        block_size: The edges in a block. `None` chooses from the platform and from the widest rows
+            in `fn`, and takes all the edges at once if that holds little.
+        fill_value: The result for padding.
+
+    Examples:
+        >>> x = jnp.array([1.0, 5.0])
+        >>> gaps = lambda source, target, _: target - source
+        >>> jsegment.edge_map(gaps, [0, 1, -1], [1, 0, 0], sources=x, targets=x).tolist()
+        [4.0, -4.0, 0.0]
+    """
+    options = Options("edge_map", 0, fill_value, validate, implementation)
+    messages = _read(fn, senders, receivers, None, Inputs(sources, targets, edges), options)
+    fill = functools.partial(fill_as, 0 if fill_value is None else fill_value)
+    with jax.named_scope(options.name):
+        return blocks.by_platform(
+            functools.partial(blocks.mapped, fill), messages, _size(block_size)
+        )
+
+
+def edge_reduce(
+    fn: Message,
+    senders: ArrayLike | Segments,
+    receivers: ArrayLike | Segments,
+    num_segments: int | None = None,
+    *,
+    sources: PyTree = None,
+    targets: PyTree = None,
+    edges: PyTree = None,
+    op: Literal["sum", "mean", "sqrt_n", "max", "min"] = "sum",
+    block_size: int | None = None,
+    fill_value: ArrayLike | None = 0,
+    validate: Validate = True,
+    implementation: Implementation = None,
+    axis_name: Hashable = None,
+) -> PyTree:
+    """Reduces the messages of `edge_map` by receiver, without holding them.
+
+    `num_segments` defaults to the rows of `targets`, if there are any. A receiver with no edge gets
+    `fill_value`, and messages that tie split their gradient. The other arguments are those of
+    `edge_map` and `unsorted_segment_sum`.
+
+    Examples:
+        >>> x = jnp.array([1.0, 5.0, 2.0])
+        >>> gaps = lambda source, target, _: (target - source) ** 2
+        >>> jsegment.edge_reduce(gaps, [1, 2, 0], [0, 0, 2], sources=x, targets=x).tolist()
+        [17.0, 0.0, 1.0]
+    """
+    options = Options("edge_reduce", 0, fill_value, validate, implementation, axis_name)
+    one_of(op, "op", tuple(REDUCTIONS))
+    reduction = REDUCTIONS[op].with_ties("split", None)
+    inputs = Inputs(sources, targets, edges)
+    messages = _read(fn, senders, receivers, num_segments, inputs, options, reduces=True)
+    function = functools.partial(blocks.reduced, reduction, fill_value)
+    with jax.named_scope(options.name):
+        return blocks.by_platform(function, messages, _size(block_size))
+
+
+def _size(block_size: int | None) -> int | None:
+    if block_size is not None and static_size(block_size, "block_size") == 0:
+        raise ValueError("block_size is 0. Pass at least 1, or None.")
+    return block_size
+
+
+def _rows(tree: PyTree, name: str) -> tuple[PyTree, int | None]:
+    """The arrays of a pytree, and their number of rows. A list of numbers is one array."""
+
+    def is_array(node: object) -> bool:
+        numbers = (isinstance(leaf, int | float | complex) for leaf in jax.tree.leaves(node))
+        return isinstance(node, list) and bool(node) and all(numbers)
+
+    tree = jax.tree.map(lambda leaf: jnp.asarray(values(leaf, name)[0]), tree, is_leaf=is_array)
+    sizes = {leaf.shape[0] for leaf in jax.tree.leaves(tree)}
+    if len(sizes) > 1:
+        raise ValueError(f"The arrays of {name} have {sizes} rows. Give them all the same number.")
+    return tree, next(iter(sizes), None)
+
+
+def _read(
+    fn: Message,
+    senders: ArrayLike | Segments,
+    receivers: ArrayLike | Segments,
+    num_segments: int | None,
+    inputs: Inputs,
+    options: Options,
+    reduces: bool = False,
+) -> Messages:
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of (sources, targets, edges), but is {fn!r}.")
+    trees, (sources, targets, edges) = zip(*map(_rows, inputs, inputs._fields), strict=True)
+    tables = ("sources", sources), ("targets", targets)
+    indices, ids = read_ends(senders, receivers, *tables, options.validate, num_segments, reduces)
+    if ids.array.ndim != 1 or edges not in (None, ids.array.shape[0]):
+        raise ValueError(
+            f"senders has shape {ids.array.shape}, and edges has {edges} rows. Pass a vector of "
+            "senders, and a row of any edges for each."
+        )
+    if targets is not None and targets != ids.bound:
+        checked(ids.array, targets, options.validate, names=("receivers", "targets.shape[0]"))
+    graph = jax.tree.map(jnp.asarray, Graph(ids, indices))
+    return Messages.of(fn, graph.edges(options.implementation, options.axis_name), Inputs(*trees))
