@@ -1,5 +1,6 @@
 """Fast, accurate segment reductions for JAX."""
 
+from jsegment import ops
 from jsegment._frontend.segments import Segments
 from jsegment._ops.attention import gather_dot, segment_attention
 from jsegment._ops.gather import gather_reduce
@@ -22,23 +23,28 @@ from jsegment._ops.reductions import (
     unsorted_segment_sum,
 )
 from jsegment._ops.rows import segment_count, segment_cumsum, segment_gather
+from jsegment._ops.selection import segment_from_dense, segment_to_dense, segment_top_k
 from jsegment._ops.softmax import segment_log_softmax, segment_logsumexp, segment_softmax
+from jsegment._programs.accelerate import accelerate
 from jsegment._programs.explain import explain
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Segments",
+    "accelerate",
     "edge_map",
     "edge_reduce",
     "explain",
     "gather_dot",
     "gather_reduce",
+    "ops",
     "segment_argmax",
     "segment_argmin",
     "segment_attention",
     "segment_count",
     "segment_cumsum",
+    "segment_from_dense",
     "segment_gather",
     "segment_log_softmax",
     "segment_logsumexp",
@@ -54,6 +60,8 @@ __all__ = [
     "segment_sqrt_n",
     "segment_std",
     "segment_sum",
+    "segment_to_dense",
+    "segment_top_k",
     "segment_var",
     "unsorted_segment_max",
     "unsorted_segment_mean",

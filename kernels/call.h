@@ -12,7 +12,7 @@ constexpr int64_t kLayoutVersion = 2;
 
 enum class Type : int32_t { kF32, kF64, kBF16, kF16, kS32, kS64, kS8, kS16, kU8, kU16, kU32, kU64 };
 enum class Slot : int32_t { kTable, kWeights, kSegments };
-enum class Op : int32_t { kSum, kProd, kMax, kMin, kCumsum, kOthers, kRank, kMoments };
+enum class Op : int32_t { kSum, kProd, kMax, kMin, kCumsum, kOthers, kRank, kMoments, kTop };
 enum class Scale : int32_t { kNone, kMean, kSqrtN, kRms };
 enum class Factor : int32_t { kNone, kTie, kFirst, kPosition, kDeviation, kSquare, kExp };
 
@@ -58,7 +58,7 @@ struct Spec {
   int64_t version;
   int64_t roles;  // Bit r is set if the operand with Role r is passed.
   int64_t slot, op, scale, factor, reverse, exclusive;
-  int64_t batch_rank, edges, table_rows, num_segments, width, heads;
+  int64_t batch_rank, edges, table_rows, num_segments, width, heads, depth;
 };
 
 // One example of the batch, or a range of its columns.
@@ -71,6 +71,7 @@ struct Job {
   bool reverse, exclusive;
   double tolerance;
   int64_t edges, table_rows, num_segments;
+  int64_t depth;          // Rows of the result for each segment, with Op::kTop.
   int64_t column, width;  // The columns in hand. Arrays other than weights start at `column`.
   int64_t head_width;     // Columns that share one weight.
 

@@ -40,21 +40,21 @@ inline Spec decode_spec(ffi::Span<const int64_t> fields) {
   const auto up_to = [](int64_t value, auto last) {
     return value >= 0 && value <= static_cast<int64_t>(last);
   };
-  require(up_to(spec.slot, Slot::kSegments) && up_to(spec.op, Op::kMoments) &&
+  require(up_to(spec.slot, Slot::kSegments) && up_to(spec.op, Op::kTop) &&
               up_to(spec.scale, Scale::kRms) && up_to(spec.factor, Factor::kExp) &&
               up_to(spec.reverse, 1) && up_to(spec.exclusive, 1),
           "an option out of range");
   require(spec.batch_rank >= 0 && spec.edges > 0 && spec.width > 0 && spec.table_rows >= 0 &&
-              spec.num_segments >= 0,
+              spec.num_segments >= 0 && up_to(spec.depth, INT32_MAX),
           "a size out of range");
   require(spec.heads > 0 && spec.width % spec.heads == 0, "heads that do not divide its width");
 
   const auto has = [&](Role role) { return spec.roles >> role & 1; };
-  const bool moments = spec.op == static_cast<int64_t>(Op::kMoments);
+  const bool centerless = spec.op >= static_cast<int64_t>(Op::kMoments);
   const bool probes = spec.op >= static_cast<int64_t>(Op::kRank) ||
                       (spec.factor && spec.factor != static_cast<int64_t>(Factor::kFirst));
   require(up_to(spec.roles, (1 << kOut) - 1) && has(kIds) && (!probes || has(kProbe)) &&
-              (!(probes || spec.factor) || has(kCenter) || moments),
+              (!(probes || spec.factor) || has(kCenter) || centerless),
           "an operand that is missing or unknown");
   return spec;
 }
@@ -73,6 +73,7 @@ inline std::pair<int64_t, int64_t> expected_shape(const Job& job, int role) {
     case kFill: return {1, 1};
     case kOut:
       if (job.op == Op::kMoments) return {3 * job.num_segments, 1};
+      if (job.op == Op::kTop) return {job.depth * job.num_segments, job.width};
       return {job.reduces() ? job.groups() : job.edges,
               job.slot == Slot::kWeights ? heads : job.width};
     default: return {job.edges, 1};
@@ -96,6 +97,7 @@ inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out
   job.edges = spec.edges;
   job.table_rows = spec.table_rows;
   job.num_segments = spec.num_segments;
+  job.depth = spec.depth;
   job.width = spec.width;
   job.head_width = spec.width / spec.heads;
   call.batch_rank = spec.batch_rank;
@@ -134,6 +136,9 @@ inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out
   require(job.op != Op::kMoments ||
               (job.width == 1 && job.slot == Slot::kSegments && job[kOut].type == Type::kF32),
           "moments of anything but float32 scalars");
+  require((job.op != Op::kRank && job.op != Op::kTop) ||
+              (job[kOut].type == Type::kS32 && job.slot == Slot::kSegments && !job[kIndices]),
+          "a selection of anything but edges");
 
   call.examples = 1;
   for (int64_t axis = 0; axis < spec.batch_rank; ++axis) call.examples *= out.dimensions()[axis];

@@ -2,6 +2,9 @@
 
 import functools
 import warnings
+from typing import Any
+
+import jax
 
 from jsegment._backends import cpu, cuda, xla, xla_flags
 from jsegment._backends.choice import Choice, Platform, Route, choose
@@ -24,6 +27,24 @@ def decide(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:
             _warn_once(str(error))
         return choose(spec, shapes, platform._replace(load_error=str(error)))
     return choice
+
+
+def platform_of(device: Any) -> str:
+    """JAX calls CUDA and ROCm "gpu" alike."""
+    return "cuda" if "cuda" in repr(device).lower() else device.platform
+
+
+def serves_default_device() -> bool:
+    """Whether the default may take kernels where arrays go unless they are placed."""
+    device = jax.default_device.value
+    device = device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
+    name = platform_of(device)
+    try:
+        offered = name == "cpu" or (name == "cuda" and cuda.enabled())
+        return offered and bool(BACKENDS[Route[name]].load())
+    except UnavailableError as error:
+        _warn_once(str(error))
+        return False
 
 
 @functools.cache

@@ -43,10 +43,14 @@ _TILES_PER_SEGMENT, _TALLEST_TILE = 2, 1024
 # On CPU, matrices this large are multiplied in a loop, and smaller ones copied into one batch.
 LOOPED_MATRIX = 2048
 
+# `accelerate` must add its sum to what a scatter starts from, where XLA works in place. That pass
+# costs little beside a scatter of this many times as many rows.
+ROWS_FOR_A_COPY = 4
+
 _MOST_CUDA_BATCH_AXES = 8  # As in kernels/cuda/arguments.h.
 # These have no CUDA kernel, but are only a step in the gradient of an op that has one.
 XLA_STEPS = frozenset({Op.others})
-_SCANS = (Op.cumsum, Op.others, Op.rank)
+_SCANS = (Op.cumsum, Op.others, Op.rank, Op.top)
 _FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16, np.float16)))
 
 
@@ -97,6 +101,16 @@ def block_edges(platform: str, edges: int, width: int, segments: int) -> int:
     if edges <= _BLOCKS_IN_ONE * size:
         return edges
     return min(max(size, min(segments // _SEGMENTS_PER_EDGE, edges // _BLOCKS_IN_ONE**2)), edges)
+
+
+def is_small(shape: tuple[int, ...], axis: int) -> bool:
+    """Whether rows of this shape, along `axis`, are too few to repay a call."""
+    return math.prod(shape) <= _SMALL_CALL or shape[axis] <= _SHORT
+
+
+def worth_replacing(shape: tuple[int, ...], axis: int, table_rows: int) -> bool:
+    """Whether `accelerate` takes such rows. A kernel writes a whole table, or its gradient."""
+    return not is_small(shape, axis) and table_rows <= shape[axis]
 
 
 def tile_rows(rows: int, segments: int) -> int:
@@ -175,7 +189,7 @@ def _shares_out(spec: Spec, shapes: Shapes, platform: Platform) -> bool:
 
 def _differ_only_in_rows(spec: Spec, shapes: Shapes) -> bool:
     batched = {r for r, x in shapes.present().items() if math.prod(x.shape[: spec.batch_rank]) > 1}
-    by_column = spec.slot is not Slot.weights and spec.op not in (Op.rank, Op.moments)
+    by_column = spec.slot is not Slot.weights and spec.op not in (Op.rank, Op.moments, Op.top)
     return by_column and bool(batched) and batched <= BY_COLUMN
 
 
@@ -194,7 +208,7 @@ def _missing_kernel(spec: Spec, shapes: Shapes, platform: Platform) -> str | Non
         return f"the kernels do not take {dtype}"
     if platform.name == "cuda":
         if spec.op in _SCANS and spec.op not in XLA_STEPS:
-            return "cumsum, median and quantile run only on XLA there"
+            return "scans and selections run only on XLA there"
         if spec.batch_rank > _MOST_CUDA_BATCH_AXES:
             return f"the kernels take at most {_MOST_CUDA_BATCH_AXES} batch axes"
         if math.prod(spec.features(shapes)) >= 2**31:
@@ -207,6 +221,8 @@ def _unsupported_dtype(spec: Spec, shapes: Shapes) -> np.dtype | None:
     if shapes.probe is not None and shapes.center is not None:
         compared = shapes.probe if spec.factor is Factor.none else shapes.center
         groups.append((compared.dtype, [shapes.probe, shapes.probe_weights, shapes.offset]))
+    elif shapes.probe is not None:
+        groups.append((shapes.probe.dtype, []))
     for result, inputs in groups:
         if result not in (*_FLOATS, INT32):
             return result

@@ -44,6 +44,6 @@ def attributes(spec: Spec, operands: Shapes) -> dict[str, np.ndarray | np.float6
     sizes = (spec.batch_rank, spec.edges(operands), spec.table_rows, spec.num_segments)
     columns = (math.prod(spec.features(operands)), spec.heads(operands))
     return {
-        "spec": np.array([LAYOUT_VERSION, roles, *kinds, *sizes, *columns], np.int64),
+        "spec": np.array([LAYOUT_VERSION, roles, *kinds, *sizes, *columns, spec.depth], np.int64),
         "tolerance": np.float64(spec.tolerance),
     }

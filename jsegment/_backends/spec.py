@@ -43,6 +43,9 @@ class Op(enum.IntEnum):
     # Three blocks of rows: the probe's mean as a center and an offset, then its squared deviations
     # under the scale. It is defined by other calls, in `_primitive/moments.py`.
     moments = 7
+    # `depth` rows for each segment: the edges whose probes come first in that sort, or with
+    # `reverse` the largest, where the earlier edge still wins a tie. Past the segment's end, -1.
+    top = 8
 
 
 class Factor(enum.IntEnum):
@@ -123,6 +126,12 @@ class Spec:
     reverse: bool = False
     exclusive: bool = False
     refined: bool = False  # Whether moments need their mean to the last bit.
+    depth: int = 0
+    # Which of "ids" and "indices" are clamped into range where they are read, as XLA's gather does.
+    clamped: tuple[str, ...] = ()
+    verbatim: bool = (
+        False  # Whether it stands for a scatter of JAX's, which XLA should get as it was.
+    )
     repeatable: bool = False  # Whether the ids had a sort, which promised the same bits every run.
     head_rank: int = 0  # How many feature axes a result in the weights' slot keeps.
     batch_rank: int = 0
@@ -179,4 +188,9 @@ class Spec:
         if not self.reduces(operands):
             return (*batch, self.edges(operands), *features)
         rows = self.num_segments if self.slot is Slot.segments else self.table_rows
-        return (*batch, 3 * rows if self.op is Op.moments else rows, *features)
+        return (*batch, {Op.moments: 3, Op.top: self.depth}.get(self.op, 1) * rows, *features)
+
+    def clamps(self) -> dict[str, int]:
+        """The indices that this call clamps, with their bounds. Those of the result's rows drop."""
+        read = {"ids": (Slot.segments, self.num_segments), "indices": (Slot.table, self.table_rows)}
+        return {role: read[role][1] for role in self.clamped if read[role][0] is not self.slot}

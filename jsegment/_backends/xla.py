@@ -12,7 +12,7 @@ from jax import Array
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
-from jsegment._backends import xla_scans, xla_scatter
+from jsegment._backends import xla_ranks, xla_scans, xla_scatter
 from jsegment._backends.protocol import Lowered
 from jsegment._backends.spec import Factor, Op, Operands, Shapes, Slot, Spec
 from jsegment._backends.xla_scatter import Groups, align
@@ -48,17 +48,23 @@ def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
         return each_example(evaluate, spec, operands)
     ids = narrow(operands.ids)
     rows = None if operands.indices is None else narrow(operands.indices)
-    has_segment = (ids >= 0) & (ids < spec.num_segments)
-    has_row = None if rows is None else (rows >= 0) & (rows < spec.table_rows)
+    clamps = spec.clamps()
+    has_segment = ((ids >= 0) & (ids < spec.num_segments)) | ("ids" in clamps)
+    has_row = (
+        None if rows is None or "indices" in clamps else (rows >= 0) & (rows < spec.table_rows)
+    )
     live = has_segment if has_row is None else has_segment & has_row
 
     if spec.op is Op.rank and operands.probe is not None and operands.center is not None:
-        return _ranked(operands.probe, jnp.where(live, ids, INT32_MAX), operands.center)
+        return xla_ranks.ranked(operands.probe, jnp.where(live, ids, INT32_MAX), operands.center)
+    if spec.op is Op.top and operands.probe is not None:
+        return xla_ranks.top(operands.probe, jnp.where(live, ids, INT32_MAX), spec)
     terms = _terms(spec, operands, ids, rows)
     # A scatter drops what is outside its own range. Given `live`, XLA would hold that in memory.
     if spec.slot is Slot.segments and spec.ids_sorted:
         # Padding goes last, and an edge with no row keeps its place, so that the order holds.
-        groups = Groups(jnp.where(ids < 0, INT32_MAX, ids), spec.num_segments, known_sorted=True)
+        keys = ids if spec.verbatim else jnp.where(ids < 0, INT32_MAX, ids)
+        groups = Groups(keys, spec.num_segments, known_sorted=True)
         return xla_scatter.reduce(spec, terms, has_row, groups, operands.fill)
     if spec.slot is Slot.segments:
         groups = Groups(ids if has_row is None else jnp.where(has_row, ids, -1), spec.num_segments)
@@ -143,16 +149,3 @@ def _terms(spec: Spec, operands: Operands[Array], ids: Array, rows: Array | None
     elif spec.factor is Factor.exp:
         deviation = jnp.exp(deviation)
     return terms * deviation.astype(dtype)
-
-
-def _ranked(probe: Array, ids: Array, ranks: Array) -> Array:
-    if ids.shape[0] == 0:
-        return jnp.zeros_like(ranks)
-    keys = jnp.broadcast_to(align(ids, probe), probe.shape)
-    position = jax.lax.broadcasted_iota(np.int32, probe.shape, 0)
-    order = jax.lax.sort((keys, probe, position), 0, num_keys=2)[2]
-    counts = jax.ops.segment_sum(jnp.ones_like(ids), ids, ranks.shape[0])
-    places = align(jnp.cumsum(counts, dtype=np.int32) - counts, ranks) + ranks
-    return jnp.where(
-        align(counts, ranks) > ranks, jnp.take_along_axis(order, places, 0, mode="clip"), 0
-    )

@@ -106,6 +106,7 @@ def _lanes(spec: Spec, terms: Array, groups: Groups) -> int:
     rows = terms.shape[0]
     if (
         spec.op is not Op.sum
+        or spec.verbatim
         or terms.dtype not in (np.float32, np.complex64)
         or any(map(jax.export.is_symbolic_dim, (rows, groups.size)))
         or not 0 < LONG * groups.size <= rows

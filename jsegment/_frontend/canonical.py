@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from types import FunctionType
 from typing import NamedTuple
 
@@ -16,13 +16,10 @@ from jax.typing import ArrayLike
 from jsegment._frontend import explicit
 from jsegment._frontend.arrays import HostOrDevice, fill_as
 from jsegment._frontend.ids import Ids, column_advice
+from jsegment._frontend.masks import Formula, Masking, by_element, keeping, read_mask
 from jsegment._frontend.options import Options, OutSharding
 from jsegment._frontend.segments import Segments, read_ids
 from jsegment._primitive.edges import Edges
-
-# `formula(edges, data, fill, dtype)` gets flat ids, and its rows on axis 0. One with options of its
-# own is a pytree, so that `jit` knows it again.
-Formula = Callable[[Edges, Array, Array | None, np.dtype], Array]
 
 
 class Layout(NamedTuple):
@@ -83,6 +80,7 @@ class _Plan(NamedTuple):
     implementation: str | None
     axis_name: Hashable
     out_sharding: OutSharding
+    masking: Masking
 
 
 def over_segments(
@@ -95,6 +93,7 @@ def over_segments(
     *,
     row_shaped: bool = False,
     needs_order: bool = False,
+    masking: Masking = by_element,
 ) -> Array:
     """Runs a formula on checked `data`. It gives a row for each segment, unless `row_shaped`."""
     axis, fill = normal_axis(options.axis, data.shape, "data"), fill_as(options.fill_value, dtype)
@@ -103,7 +102,7 @@ def over_segments(
     ids = read_ids(segment_ids, num_segments, options.validate, check_shape, sorted_op=sorted_op)
     rows = ids.array.shape if row_shaped else (ids.bound,)
     layout = Layout(axis, ids.array.ndim, rows, like_edges=row_shaped)
-    return run(formula, Graph(ids), data, fill, dtype, layout, options)
+    return run(formula, Graph(ids), data, fill, dtype, layout, options, masking)
 
 
 def normal_axis(axis: int, shape: tuple[int, ...], name: str) -> int:
@@ -132,31 +131,48 @@ def run(
     dtype: np.dtype,
     layout: Layout,
     options: Options,
+    masking: Masking = by_element,
 ) -> Array:
-    modes = options.implementation, options.axis_name, options.out_sharding
+    modes = options.implementation, options.axis_name, options.out_sharding, masking
     formula = jax.tree_util.Partial(formula) if isinstance(formula, FunctionType) else formula
-    return _sharded(_Plan(options.name, dtype, layout, *modes), graph, data, fill, formula)
+    plan, mask = _Plan(options.name, dtype, layout, *modes), read_mask(options.where, data.shape)
+    return _sharded(plan, graph, data, mask, fill, formula)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _sharded(plan: _Plan, graph: Graph, data: Array, fill: Array | None, formula: Formula) -> Array:
-    graph, data, fill, formula = jax.tree.map(jnp.asarray, (graph, data, fill, formula))
+def _sharded(
+    plan: _Plan, graph: Graph, data: Array, mask: Array | None, fill: Array | None, formula: Formula
+) -> Array:
+    graph, data, *others = jax.tree.map(jnp.asarray, (graph, data, mask, fill, formula))
     default = plan.layout.sharding(jax.tree.leaves(graph)[0], data)
     function = explicit.sharded(functools.partial(_flattened, plan), plan.out_sharding, default)
     with jax.named_scope(plan.name):  # For `explain`, and for profilers.
-        return function(graph, data, fill, formula)
+        return function(graph, data, *others)
 
 
 def _flattened(
-    plan: _Plan, graph: Graph, data: Array, fill: Array | None, formula: Formula
+    plan: _Plan, graph: Graph, data: Array, mask: Array | None, fill: Array | None, formula: Formula
 ) -> Array:
     edges, fill = graph.edges(plan.implementation, plan.axis_name), lax.stop_gradient(fill)
+    row_axes = plan.layout.row_axes
 
-    def function(rows: Array) -> Array:
-        result = formula(edges, lax.collapse(rows, 0, plan.layout.row_axes), fill, plan.dtype)
-        return result.reshape(plan.layout.rows + result.shape[1:])
+    def flat(rows: Array, mask: Array | None) -> Array:
+        shape, rows = rows.shape, lax.collapse(rows, 0, row_axes)
+        if mask is None:
+            return formula(edges, rows, fill, plan.dtype)
+        if all(size == 1 for size in mask.shape[row_axes:]):
+            kept = jnp.broadcast_to(mask.reshape(mask.shape[:row_axes]), shape[:row_axes])
+            return formula(keeping(edges, kept.ravel()), rows, fill, plan.dtype)
+        mask = jnp.broadcast_to(mask, shape).reshape(rows.shape)
+        return plan.masking(formula, edges, rows, fill, plan.dtype, mask)
 
-    mapped: Callable[[Array], Array] = function
-    for _ in range(plan.layout.axis):
-        mapped = jax.vmap(mapped)
-    return mapped(data)
+    def example(axes: int, rows: Array, mask: Array | None) -> Array:
+        if not axes:
+            result = flat(rows, mask)
+            return result.reshape(plan.layout.rows + result.shape[1:])
+        inner = functools.partial(example, axes - 1)
+        if mask is not None and mask.shape[0] == 1:
+            return jax.vmap(inner, (0, None))(rows, mask[0])
+        return jax.vmap(inner)(rows, mask)
+
+    return example(plan.layout.axis, data, mask)

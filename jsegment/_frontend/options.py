@@ -25,6 +25,7 @@ class Options:
     implementation: Implementation = None
     axis_name: Hashable = None
     out_sharding: OutSharding = None
+    where: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         one_of(self.validate, "validate", (True, False, "checkify"))

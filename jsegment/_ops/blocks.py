@@ -177,7 +177,9 @@ def mapped(
     ids = messages.graph.ids
 
     def filled(ids: Array, rows: Array) -> Array:
-        return jnp.where(align(ids >= 0, rows), rows, lax.stop_gradient(jnp.asarray(fill(rows.dtype))))
+        return jnp.where(
+            align(ids >= 0, rows), rows, lax.stop_gradient(jnp.asarray(fill(rows.dtype)))
+        )
 
     def write(first: Array, out: Array, rows: Array) -> Array:
         rows = filled(lax.dynamic_slice_in_dim(ids, first, rows.shape[0]), rows)

@@ -5,13 +5,15 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jsegment._backends.spec import Op, Scale
-from jsegment._backends.xla_scatter import identity
-from jsegment._dtypes import bound, floating, summed
+from jsegment._backends.xla_scatter import identity, scaled
+from jsegment._dtypes import accumulator, bound, floating, summed
+from jsegment._frontend import masks
 from jsegment._frontend.options import TieRule, non_negative, one_of
 from jsegment._ops.extremes import Ties, extreme
 from jsegment._ops.products import product
@@ -41,6 +43,20 @@ class Reduction:
             return product(dtype, edges, data, fill)
         # A sum is linear, so the primitive differentiates itself.
         return edges.reduce(dtype, Terms(data, weights), scale=self.scale, fill=fill)
+
+    def masked(
+        self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype, mask: Array
+    ) -> Array:
+        """What the mask leaves out becomes the identity, and is not counted."""
+        data = jnp.where(mask, data, identity(self.op, data.dtype))
+        if self.ties:
+            result = extreme(self.op, self.ties, dtype, edges, data, None, None, mask)
+        elif self.scale is Scale.none:
+            result = self(edges, data, None, dtype)
+        else:
+            totals = edges.reduce(accumulator(dtype), Terms(data))
+            result = scaled(totals, masks.counts(edges, mask), self.scale).astype(dtype)
+        return masks.fill_empty(edges, result, fill, mask)
 
     def with_ties(self, rule: TieRule, atol: float | None) -> "Reduction":
         one_of(rule, "ties", ("all", "split", "first"))

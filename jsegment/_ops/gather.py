@@ -131,7 +131,7 @@ def gather_reduce(
     # Last, since this reads every index.
     checked = read_ids(indices, rows.shape[0], validate, names=("indices", "table.shape[0]"))
     inner = Variance(ddof, root=op == "std") if op in _SPREADS else reduction
-    formula = _Gathered(inner, factors, picks.ndim, terms)
+    formula = Gathered(inner, factors, picks.ndim, terms)
     return run(formula, Graph(ids, checked), rows, fill, dtype, layout, options)
 
 
@@ -143,7 +143,7 @@ def leads(shape: tuple[int, ...], edges: tuple[int, ...], row: tuple[int, ...]) 
 
 
 @pytree
-class _Gathered:
+class Gathered:
     reduction: Reduction | Variance
     weights: HostOrDevice | None
     edge_axes: int = static()

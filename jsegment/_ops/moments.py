@@ -15,11 +15,14 @@ from jsegment._backends.xla_scatter import align
 from jsegment._dtypes import accumulator, floating, real_part
 from jsegment._frontend.arrays import values
 from jsegment._frontend.canonical import over_segments
+from jsegment._frontend.masks import by_element
 from jsegment._frontend.options import Implementation, Options, OutSharding, Validate, non_negative
 from jsegment._frontend.segments import Segments
 from jsegment._primitive.edges import Edges, Probe, Terms
 from jsegment._primitive.moments import moments
 from jsegment._pytree import pytree, static
+
+_ROWS_BY_ELEMENT = functools.partial(by_element, row_shaped=True)
 
 
 def segment_var(
@@ -30,6 +33,7 @@ def segment_var(
     ddof: float = 0,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -45,7 +49,14 @@ def segment_var(
         [1.0]
     """
     options = Options(
-        "segment_var", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_var",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     rows, dtype = values(data, "data")
     formula = Variance(non_negative(ddof, "ddof"), root=False)
@@ -60,6 +71,7 @@ def segment_std(
     ddof: float = 0,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -72,7 +84,14 @@ def segment_std(
         [2.0, 0.0]
     """
     options = Options(
-        "segment_std", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_std",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     rows, dtype = values(data, "data")
     formula = Variance(non_negative(ddof, "ddof"), root=True)
@@ -87,6 +106,7 @@ def segment_normalize(
     eps: float = 1e-5,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -102,12 +122,26 @@ def segment_normalize(
         [-1.0, 1.0, 0.0]
     """
     options = Options(
-        "segment_normalize", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_normalize",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     rows, dtype = values(data, "data")
     formula = _Normalize(non_negative(eps, "eps"))
     return over_segments(
-        formula, rows, segment_ids, num_segments, floating(dtype), options, row_shaped=True
+        formula,
+        rows,
+        segment_ids,
+        num_segments,
+        floating(dtype),
+        options,
+        row_shaped=True,
+        masking=_ROWS_BY_ELEMENT,
     )
 
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jsegment._backends.spec import Factor, Op
 from jsegment._backends.xla_scatter import align
-from jsegment._dtypes import INT32, accumulator, floating, is_number
+from jsegment._dtypes import INT32, accumulator, bound, floating, is_number
 from jsegment._frontend.arrays import HostOrDevice, as_array, is_concrete, narrowable, values
 from jsegment._frontend.canonical import over_segments
 from jsegment._frontend.options import Implementation, Options, Validate
@@ -27,6 +27,7 @@ def segment_argmax(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
 ) -> Array:
@@ -39,10 +40,12 @@ def segment_argmax(
         >>> jsegment.segment_argmax([5, 7, 7, 2], [0, 0, 0, 2]).tolist()
         [1, -1, 3]
     """
-    options = Options("segment_argmax", axis, fill_value, validate, implementation)
+    options = Options("segment_argmax", axis, fill_value, validate, implementation, where=where)
     rows, _ = values(data, "data", real_for=options.name)
     dtype = jax.dtypes.canonicalize_dtype(int)
-    return over_segments(_Position(Op.max), rows, segment_ids, num_segments, dtype, options)
+    return over_segments(
+        _Position(Op.max), rows, segment_ids, num_segments, dtype, options, masking=_Position.masked
+    )
 
 
 def segment_argmin(
@@ -52,6 +55,7 @@ def segment_argmin(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
 ) -> Array:
@@ -61,10 +65,12 @@ def segment_argmin(
         >>> jsegment.segment_argmin([5, 7, 5, 2], [0, 0, 0, 2]).tolist()
         [0, -1, 3]
     """
-    options = Options("segment_argmin", axis, fill_value, validate, implementation)
+    options = Options("segment_argmin", axis, fill_value, validate, implementation, where=where)
     rows, _ = values(data, "data", real_for=options.name)
     dtype = jax.dtypes.canonicalize_dtype(int)
-    return over_segments(_Position(Op.min), rows, segment_ids, num_segments, dtype, options)
+    return over_segments(
+        _Position(Op.min), rows, segment_ids, num_segments, dtype, options, masking=_Position.masked
+    )
 
 
 def segment_median(
@@ -74,6 +80,7 @@ def segment_median(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
 ) -> Array:
@@ -83,7 +90,7 @@ def segment_median(
         >>> jsegment.segment_median([9, 1, 2, 4, 5], [0, 0, 0, 1, 1]).tolist()
         [2.0, 4.5]
     """
-    options = Options("segment_median", axis, fill_value, validate, implementation)
+    options = Options("segment_median", axis, fill_value, validate, implementation, where=where)
     return _quantiles(0.5, data, segment_ids, num_segments, options)
 
 
@@ -95,6 +102,7 @@ def segment_quantile(
     q: ArrayLike,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
 ) -> Array:
@@ -111,7 +119,7 @@ def segment_quantile(
         >>> jsegment.segment_quantile([0, 10, 20], [0, 0, 0], q=[0.25, 1]).tolist()
         [[5.0], [20.0]]
     """
-    options = Options("segment_quantile", axis, fill_value, validate, implementation)
+    options = Options("segment_quantile", axis, fill_value, validate, implementation, where=where)
     return _quantiles(q, data, segment_ids, num_segments, options)
 
 
@@ -123,6 +131,22 @@ class _Position:
         data = lax.stop_gradient(data)
         best = edges.reduce(data.dtype, Terms(data), self.op)
         position = edges.first(Terms(probe=Probe(Factor.position, data, best))).astype(dtype)
+        return position if fill is None else jnp.where(position < 0, fill, position)
+
+    def masked(
+        self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype, mask: Array
+    ) -> Array:
+        data = lax.stop_gradient(data)
+        worst, other = (bound(data.dtype, upper=self.op is op) for op in (Op.min, Op.max))
+        best = edges.reduce(data.dtype, Terms(jnp.where(mask, data, worst)), self.op)
+        # What is left out becomes something that differs from its segment's best.
+        unlike = (
+            jnp.where(best == worst, other, worst).at[edges.ids].get(mode="clip")
+            if best.size
+            else data
+        )
+        probe = Probe(Factor.position, jnp.where(mask, data, unlike), best)
+        position = edges.first(Terms(probe=probe)).astype(dtype)
         return position if fill is None else jnp.where(position < 0, fill, position)
 
 

@@ -24,7 +24,14 @@ def reduce(
     dtype = reduction.dtype(dtype)
     options.fill_value = reduction.fill(options.fill_value, dtype)
     return over_segments(
-        reduction, rows, segment_ids, num_segments, dtype, options, needs_order=needs_order
+        reduction,
+        rows,
+        segment_ids,
+        num_segments,
+        dtype,
+        options,
+        needs_order=needs_order,
+        masking=descriptions.Reduction.masked,
     )
 
 
@@ -35,6 +42,7 @@ def segment_sum(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -50,6 +58,8 @@ def segment_sum(
             id + 1, and needs concrete ids.
         axis: The axis of `data` that holds the rows.
         fill_value: The result for an empty segment, in place of 0. It may be traced.
+        where: Bools that broadcast to `data`. An element that they leave out is padding for its own
+            column, so `where=~jnp.isnan(data)` skips NaN.
         validate: Whether concrete ids are checked for order and range. `"checkify"` also checks
             traced ids, under `checkify.checkify`. Unchecked ids that are out of order still give
             the right result, and those past `num_segments` are padding.
@@ -69,7 +79,14 @@ def segment_sum(
         [3.0, 0.0, 4.0]
     """
     options = Options(
-        "segment_sum", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_sum",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     return reduce(descriptions.SUM, data, segment_ids, num_segments, options, needs_order=True)
 
@@ -81,6 +98,7 @@ def segment_mean(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -95,7 +113,14 @@ def segment_mean(
         [1.5, 0.0, 4.0]
     """
     options = Options(
-        "segment_mean", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_mean",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     return reduce(descriptions.MEAN, data, segment_ids, num_segments, options, needs_order=True)
 
@@ -107,6 +132,7 @@ def segment_sqrt_n(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -121,7 +147,14 @@ def segment_sqrt_n(
         [5.0, 7.0]
     """
     options = Options(
-        "segment_sqrt_n", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_sqrt_n",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     return reduce(descriptions.SQRT_N, data, segment_ids, num_segments, options, needs_order=True)
 
@@ -133,6 +166,7 @@ def segment_prod(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -148,7 +182,14 @@ def segment_prod(
         [6.0, 1.0, 4.0]
     """
     options = Options(
-        "segment_prod", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_prod",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     return reduce(descriptions.PROD, data, segment_ids, num_segments, options, needs_order=True)
 
@@ -162,6 +203,7 @@ def segment_max(
     fill_value: ArrayLike | None = None,
     ties: TieRule = "all",
     tie_atol: float | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -183,7 +225,14 @@ def segment_max(
         [2.0, 0.0, 4.0]
     """
     options = Options(
-        "segment_max", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_max",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     reduction = descriptions.SORTED_MAX.with_ties(ties, tie_atol)
     return reduce(reduction, data, segment_ids, num_segments, options, needs_order=True)
@@ -198,6 +247,7 @@ def segment_min(
     fill_value: ArrayLike | None = None,
     ties: TieRule = "all",
     tie_atol: float | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -212,7 +262,14 @@ def segment_min(
         [1.0, 0.0, 4.0]
     """
     options = Options(
-        "segment_min", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_min",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     reduction = descriptions.SORTED_MIN.with_ties(ties, tie_atol)
     return reduce(reduction, data, segment_ids, num_segments, options, needs_order=True)
@@ -225,6 +282,7 @@ def unsorted_segment_sum(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -240,7 +298,14 @@ def unsorted_segment_sum(
         [2.0, 5.0]
     """
     options = Options(
-        "unsorted_segment_sum", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "unsorted_segment_sum",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     return reduce(descriptions.SUM, data, segment_ids, num_segments, options)
 
@@ -252,6 +317,7 @@ def unsorted_segment_mean(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -264,7 +330,14 @@ def unsorted_segment_mean(
         [2.0, 2.5]
     """
     options = Options(
-        "unsorted_segment_mean", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "unsorted_segment_mean",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     return reduce(descriptions.MEAN, data, segment_ids, num_segments, options)
 
@@ -276,6 +349,7 @@ def unsorted_segment_sqrt_n(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -295,6 +369,7 @@ def unsorted_segment_sqrt_n(
         implementation,
         axis_name,
         out_sharding,
+        where=where,
     )
     return reduce(descriptions.SQRT_N, data, segment_ids, num_segments, options)
 
@@ -306,6 +381,7 @@ def unsorted_segment_prod(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -318,7 +394,14 @@ def unsorted_segment_prod(
         [2.0, 4.0]
     """
     options = Options(
-        "unsorted_segment_prod", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "unsorted_segment_prod",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     return reduce(descriptions.PROD, data, segment_ids, num_segments, options)
 
@@ -332,6 +415,7 @@ def unsorted_segment_max(
     fill_value: ArrayLike | None = None,
     ties: TieRule = "all",
     tie_atol: float | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -347,7 +431,14 @@ def unsorted_segment_max(
         [2.0, 4.0]
     """
     options = Options(
-        "unsorted_segment_max", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "unsorted_segment_max",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     reduction = descriptions.MAX.with_ties(ties, tie_atol)
     return reduce(reduction, data, segment_ids, num_segments, options)
@@ -362,6 +453,7 @@ def unsorted_segment_min(
     fill_value: ArrayLike | None = None,
     ties: TieRule = "all",
     tie_atol: float | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -377,7 +469,14 @@ def unsorted_segment_min(
         [2.0, 1.0]
     """
     options = Options(
-        "unsorted_segment_min", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "unsorted_segment_min",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     reduction = descriptions.MIN.with_ties(ties, tie_atol)
     return reduce(reduction, data, segment_ids, num_segments, options)

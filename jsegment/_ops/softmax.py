@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jsegment._backends.spec import Factor, Op
 from jsegment._dtypes import accumulator, floating
+from jsegment._frontend import masks
 from jsegment._frontend.arrays import values
 from jsegment._frontend.canonical import over_segments
 from jsegment._frontend.options import Implementation, Options, OutSharding, Validate
@@ -26,6 +27,7 @@ def segment_softmax(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -41,11 +43,25 @@ def segment_softmax(
         [0.5, 1.0, 0.5, 0.0]
     """
     options = Options(
-        "segment_softmax", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_softmax",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     rows, dtype = values(data, "data", real_for=options.name)
     return over_segments(
-        softmax, rows, segment_ids, num_segments, floating(dtype), options, row_shaped=True
+        softmax,
+        rows,
+        segment_ids,
+        num_segments,
+        floating(dtype),
+        options,
+        row_shaped=True,
+        masking=_masked_softmax,
     )
 
 
@@ -56,6 +72,7 @@ def segment_log_softmax(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -70,11 +87,25 @@ def segment_log_softmax(
         [0.0, -inf, -inf]
     """
     options = Options(
-        "segment_log_softmax", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_log_softmax",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     rows, dtype = values(data, "data", real_for=options.name)
     return over_segments(
-        log_softmax, rows, segment_ids, num_segments, floating(dtype), options, row_shaped=True
+        log_softmax,
+        rows,
+        segment_ids,
+        num_segments,
+        floating(dtype),
+        options,
+        row_shaped=True,
+        masking=_masked_log_softmax,
     )
 
 
@@ -85,6 +116,7 @@ def segment_logsumexp(
     *,
     axis: int = 0,
     fill_value: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     validate: Validate = True,
     implementation: Implementation = None,
     axis_name: Hashable = None,
@@ -100,10 +132,25 @@ def segment_logsumexp(
         [1000.0, -inf]
     """
     options = Options(
-        "segment_logsumexp", axis, fill_value, validate, implementation, axis_name, out_sharding
+        "segment_logsumexp",
+        axis,
+        fill_value,
+        validate,
+        implementation,
+        axis_name,
+        out_sharding,
+        where=where,
     )
     rows, dtype = values(data, "data", real_for=options.name)
-    return over_segments(logsumexp, rows, segment_ids, num_segments, floating(dtype), options)
+    return over_segments(
+        logsumexp,
+        rows,
+        segment_ids,
+        num_segments,
+        floating(dtype),
+        options,
+        masking=_masked_logsumexp,
+    )
 
 
 def softmax(edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:
@@ -116,6 +163,35 @@ def log_softmax(edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) 
 
 def logsumexp(edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:
     return _logsumexp(dtype, _Scores.of(edges, data.astype(dtype)), fill)
+
+
+def _masked_rows(
+    default: float,
+    formula: masks.Formula,
+    edges: Edges,
+    data: Array,
+    fill: Array | None,
+    dtype: np.dtype,
+    mask: Array,
+) -> Array:
+    result = formula(edges, jnp.where(mask, data.astype(dtype), -np.inf), fill, dtype)
+    return jnp.where(mask, result, default if fill is None else fill)
+
+
+_masked_softmax = functools.partial(_masked_rows, 0)
+_masked_log_softmax = functools.partial(_masked_rows, -np.inf)
+
+
+def _masked_logsumexp(
+    formula: masks.Formula,
+    edges: Edges,
+    data: Array,
+    fill: Array | None,
+    dtype: np.dtype,
+    mask: Array,
+) -> Array:
+    result = formula(edges, jnp.where(mask, data.astype(dtype), -np.inf), None, dtype)
+    return masks.fill_empty(edges, result, fill, mask)
 
 
 class _Scores(NamedTuple):

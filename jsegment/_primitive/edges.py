@@ -51,6 +51,8 @@ class Edges:
     table_rows: int = static(default=0)
     implementation: str | None = static(default=None)
     axis_name: Hashable = static(default=None)  # Segments span it, and each device has its edges.
+    clamped: tuple[str, ...] = static(default=())  # These two are as in `Spec`.
+    verbatim: bool = static(default=False)
 
     def local(self) -> "Edges":
         return replace(self, axis_name=None)
@@ -128,6 +130,8 @@ class Edges:
             table_rows=self.table_rows,
             ids_sorted=self.ids_sorted,
             implementation=self.implementation,
+            clamped=self.clamped,
+            verbatim=self.verbatim,
         )
         graph = self.ids, self.ids_order, self.indices, self.indices_order
         factors = terms.table, terms.weights, terms.segments

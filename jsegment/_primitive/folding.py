@@ -19,7 +19,7 @@ def fold_examples(
     spec: Spec, operands: Operands[Array], axis: int
 ) -> tuple[Spec, Operands[Array]] | None:
     """The call whose result is this one's, summed over a batch axis; `None` if there is none."""
-    if not spec.reduces(operands):
+    if not spec.reduces(operands) or spec.clamped:
         return None
     if spec.slot is Slot.table:
         source, rows, order, stays = (

@@ -3,8 +3,10 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
+import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
@@ -13,8 +15,9 @@ from jsegment._backends import BACKENDS, decide
 from jsegment._backends.choice import Platform, Route
 from jsegment._backends.protocol import Lowered
 from jsegment._backends.spec import Operands, Roles, Shapes, Spec
+from jsegment._backends.xla import narrow
 from jsegment._primitive import columns, moments, partitioning
-from jsegment._primitive.core import primitive
+from jsegment._primitive.core import bind, primitive
 
 # These routes are other calls of the primitive.
 REWRITES = {
@@ -35,6 +38,8 @@ def lower(
             f"implementation='native' has no kernel on {'/'.join(module.platforms)}: "
             f"{choice.reason}. Use implementation=None to fall back to XLA."
         )
+    if spec.clamped and choice.route is not Route.xla:
+        return mlir.lower_fun(functools.partial(_clamped, roles, spec), False)(ctx, *values)
     if choice.route in BACKENDS:
         return BACKENDS[choice.route].lower(ctx, values, choice.spec, shapes)
 
@@ -47,6 +52,14 @@ def lower(
         else ctx
     )
     return mlir.lower_fun(rewritten)(ctx, *values)
+
+
+def _clamped(roles: Roles, spec: Spec, *arrays: Array) -> Array:
+    """The kernels only drop."""
+    operands = Operands.named(roles, arrays)
+    for role, size in spec.clamps().items():
+        operands = operands.having(role, jnp.clip(narrow(getattr(operands, role)), 0, size - 1))
+    return bind(replace(spec, clamped=()), operands)
 
 
 def _devices(module: mlir.ModuleContext) -> int:

@@ -1,6 +1,7 @@
 """Says what will run each segment op of a function, and why."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, cast
 
@@ -8,12 +9,16 @@ import jax
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jsegment._backends import decide
+from jsegment._backends import decide, platform_of
 from jsegment._backends.choice import Platform, Route
 from jsegment._backends.spec import Operands
 from jsegment._primitive import moments
 from jsegment._primitive.core import primitive
+from jsegment._programs.accelerate import PASSED_OVER
+from jsegment._programs.rules import PassedOver
 from jsegment._programs.tracing import trace
+
+_MARK = re.compile(PASSED_OVER + r"([a-z]+)")
 
 
 class Step(NamedTuple):
@@ -33,7 +38,8 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     """Lists each segment op that `jax.jit(fn)` would run: its shapes, what runs it, and why.
 
     Nothing is run. The arguments' devices decide the platform, and a `jax.ShapeDtypeStruct` may
-    stand for an array. Arguments that are not arrays reach `fn` as they are.
+    stand for an array. Arguments that are not arrays reach `fn` as they are. Inside a
+    function from `accelerate`, the scatters that it passed over are listed too.
 
     Returns:
         A report that prints a line for each pass over the rows, so a softmax has three. It is a
@@ -49,7 +55,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     shardings = list(filter(None, (getattr(x, "sharding", None) for x in arrays)))
     held = {device for sharding in shardings for device in sharding.device_set}
     device = next(iter(held or jax.device_put(0).devices()))
-    name = "cuda" if "cuda" in repr(device).lower() else device.platform
+    name = platform_of(device)
     meshed = any(isinstance(sharding, jax.NamedSharding) for sharding in shardings)
     return Report(_steps(traced.program.jaxpr, "", Platform(name, len(held) or 1, meshed=meshed)))
 
@@ -59,11 +65,19 @@ def _steps(jaxpr: Jaxpr, scope: str, platform: Platform) -> Iterator[Step]:
         name = "/".join(filter(None, (scope, str(equation.source_info.name_stack))))
         if equation.primitive is primitive:
             yield from _calls(equation, name or "Segments", platform)
+        elif equation.primitive.name.startswith("scatter") and (marks := _MARK.findall(name)):
+            yield _passed_over(equation, PassedOver[marks[-1]])
         inner = list(jaxprs_in_params(equation.params))
         if choices := equation.params.get("branches_platforms"):
             inner = [inner[[not each or platform.name in each for each in choices].index(True)]]
         for each in inner:
             yield from _steps(each, name, platform)
+
+
+def _passed_over(equation: JaxprEqn, why: PassedOver) -> Step:
+    result, ids, rows = (x.aval.str_short() for x in equation.invars)
+    work = f"{equation.primitive.name}(ids {ids}, rows {rows}) -> {result}"
+    return Step("accelerate", work, Route.xla.value, f"it was passed over, since {why.value}")
 
 
 def _calls(equation: JaxprEqn, name: str, platform: Platform) -> Iterator[Step]:

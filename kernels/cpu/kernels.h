@@ -36,7 +36,7 @@ void scan_rows(const Job& job, Pool& pool);
 // Op::kMoments, of float32 scalars.
 void scalar_moments(const Job& job, Pool& pool);
 
-// Op::kRank. Here A is the accumulator of the probe.
+// Op::kRank and Op::kTop. Here A is the accumulator of the probe.
 template <class A>
 void select_ranks(const Job& job, Pool& pool);
 

@@ -29,10 +29,10 @@ void for_edges(const Job& job, const Body& body) {
   }
 }
 
-// Sets chosen[c] for some columns of one segment, whose edges are listed.
+// Lists the items of one segment, a column after another.
 template <class A>
-void select(const Array& probe, int64_t width, const int32_t* edges, int64_t count,
-            const int32_t* ranks, std::vector<Item<A>>& items, int32_t* chosen) {
+void list_items(const Array& probe, int64_t width, const int32_t* edges, int64_t count,
+                std::vector<Item<A>>& items) {
   items.resize(count * width);
   for (int64_t done = 0, step = rows_in_buffer(width); done < count; done += step) {
     Buffer<A> buffer;
@@ -43,13 +43,44 @@ void select(const Array& probe, int64_t width, const int32_t* edges, int64_t cou
         items[c * count + done + i] = {rows[i * width + c], edges[done + i]};
     }
   }
-  for (int c = 0; c < width; ++c) {
-    chosen[c] = 0;
-    if (ranks[c] < 0 || ranks[c] >= count) continue;
-    const auto column = items.begin() + c * count;
-    std::nth_element(column, column + ranks[c], column + count);
-    chosen[c] = column[ranks[c]].edge;
+}
+
+template <class A>
+int32_t edge_at_rank(Item<A>* items, int64_t count, int64_t rank) {
+  if (rank < 0 || rank >= count) return 0;
+  std::nth_element(items, items + rank, items + count);
+  return items[rank].edge;
+}
+
+// Moves the first `depth` items to the front, in order. They come in the order of their edges.
+template <class A, class Before>
+void bring_forward(Item<A>* items, int64_t count, int64_t depth, const Before& before) {
+  if (depth > kDeepestInsertion) {
+    const auto stably = [&](const Item<A>& a, const Item<A>& b) {
+      return before(a.value, b.value) || (!before(b.value, a.value) && a.edge < b.edge);
+    };
+    return std::partial_sort(items, items + depth, items + count, stably);
   }
+  for (int64_t i = 1; i < count; ++i) {
+    const Item<A> item = items[i];
+    int64_t place = std::min(i, depth);
+    for (; place > 0 && before(item.value, items[place - 1].value); --place) {
+      items[place] = items[place - 1];
+    }
+    items[place] = item;
+  }
+}
+
+template <class A>
+void write_top(const Job& job, Item<A>* items, int64_t count, int32_t* out) {
+  const int64_t depth = std::min(job.depth, count);
+  if (job.reverse) {
+    bring_forward(items, count, depth, [](A a, A b) { return !(a <= b) & (b == b); });
+  } else {
+    bring_forward(items, count, depth, [](A a, A b) { return !(a >= b) & (a == a); });
+  }
+  for (int64_t i = 0; i < job.depth; ++i)
+    out[i * job[kOut].stride] = i < depth ? items[i].edge : -1;
 }
 
 }  // namespace
@@ -71,11 +102,20 @@ void select_ranks(const Job& job, Pool& pool) {
       for (int64_t column = 0; column < job.width; column += kColumns) {
         Array probe = job[kProbe];
         probe.data += column * bytes_of(probe.type);
-        const auto at = [&](Role role) {
-          return job[role].as<int32_t>() + segment * job[role].stride + column;
-        };
-        select(probe, std::min(kColumns, job.width - column), &order[start[segment]],
-               start[segment + 1] - start[segment], at(kCenter), items, at(kOut));
+        const int64_t width = std::min(kColumns, job.width - column);
+        const int64_t count = start[segment + 1] - start[segment];
+        list_items(probe, width, &order[start[segment]], count, items);
+        for (int64_t c = 0; c < width; ++c) {
+          const auto at = [&](Role role, int64_t row) {
+            return job[role].as<int32_t>() + row * job[role].stride + column + c;
+          };
+          Item<A>* own = items.data() + c * count;
+          if (job.op == Op::kTop) {
+            write_top(job, own, count, at(kOut, segment * job.depth));
+          } else {
+            *at(kOut, segment) = edge_at_rank(own, count, *at(kCenter, segment));
+          }
+        }
       }
     }
   });

@@ -50,7 +50,7 @@ template <class A>
 void run_unordered(const Job& job, const Job& ordered, Pool& pool) {
   if (job.op == Op::kMoments) return scalar_moments(job, pool);
   if (job.op == Op::kCumsum || job.op == Op::kOthers) return scan_rows<A>(job, pool);
-  if (job.op == Op::kRank) return select_ranks<A>(job, pool);
+  if (job.op == Op::kRank || job.op == Op::kTop) return select_ranks<A>(job, pool);
   if (job.reduces()) return reduce<A>(job, ordered, pool);
   if (job.slot == Slot::kWeights && job.head_width > 1) return dot_rows<A>(job, pool);
   Job rows = job;
@@ -71,7 +71,7 @@ void run_job(const Job& given, Pool& pool) {
 void run(const Call& call, Pool& pool) {
   const Job& first = call.first;
   prefer_huge_pages(first[kOut].data, call.examples * call.example_bytes[kOut]);
-  const Type type = first[first.op == Op::kRank ? kProbe : kOut].type;
+  const Type type = first[first.op == Op::kRank || first.op == Op::kTop ? kProbe : kOut].type;
   const auto kernel = type == Type::kF64   ? run_job<double>
                       : type == Type::kS32 ? run_job<int32_t>
                                            : run_job<float>;

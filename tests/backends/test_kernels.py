@@ -129,7 +129,7 @@ def sum_directly(*, ids=(6,), table=(6, 4), out=(3, 4), ids_dtype=np.int32, **ch
     """Calls the handler, with some of its shapes or of the fields of its `Spec` changed."""
     fields = {"version": native.LAYOUT_VERSION, "roles": 0b10001, "slot": 2, "op": 0, "scale": 0}
     fields |= {"factor": 0, "reverse": 0, "exclusive": 0, "batch_rank": 0, "edges": 6}
-    fields |= {"table_rows": 0, "num_segments": 3, "width": 4, "heads": 1}
+    fields |= {"table_rows": 0, "num_segments": 3, "width": 4, "heads": 1, "depth": 0}
     call = jax.ffi.ffi_call(cpu.TARGET, jax.ShapeDtypeStruct(out, np.float32))
     spec = np.array(list((fields | changes).values()), np.int64)
     operands = np.zeros(ids, ids_dtype), np.ones(table, np.float32)
@@ -151,6 +151,7 @@ def test_a_direct_call():
         ({"factor": 2**32}, "option out of range"),
         ({"width": 0}, "size out of range"),
         ({"batch_rank": -1}, "size out of range"),
+        ({"depth": -1}, "size out of range"),
         ({"heads": 0}, "heads"),
         ({"heads": 3}, "heads"),
         ({"roles": 0b110000}, "missing or unknown"),

@@ -1,0 +1,254 @@
+"""Reads what a program's values are made of: gathers, products, and operations on each row."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var
+from jax.lax import GatherScatterMode
+
+from jsegment._backends.choice import worth_replacing
+from jsegment._programs import pieces
+from jsegment._programs.pieces import Index, Node, Rows, Shape, call
+
+Atom = Any  # A `Var` or a `Literal`, whose abstract value is an array's.
+# Products of these may be taken in another order. float16 would overflow in other places.
+REARRANGED = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))
+_DEEPEST = 8  # Equations to look back through, which bounds the work on any program.
+_MODES = (
+    GatherScatterMode.CLIP,
+    GatherScatterMode.FILL_OR_DROP,
+    GatherScatterMode.PROMISE_IN_BOUNDS,
+)
+
+
+class Factor(NamedTuple):
+    """It has as many axes as its product, and broadcasts to it."""
+
+    value: Node
+    shape: Shape
+    rows: Rows | None = None  # The same value, if it is a gather.
+
+
+class RowOp(NamedTuple):
+    """An equation that treats each row on its own, for any number of rows."""
+
+    apply: Callable[[Node], Node]
+    axis: int  # Of the rows in its result.
+
+
+def shape_of(atom: Atom) -> Shape:
+    return tuple(atom.aval.shape)
+
+
+def size_of(atom: Atom) -> int:
+    return math.prod(atom.aval.shape)
+
+
+def index_of(equation: JaxprEqn, rows: Atom) -> tuple[Index, int] | None:
+    """The index and its axis, if a gather or a scatter moves whole `rows` along one axis."""
+    (table, array, *_), params = equation.invars, equation.params
+    windows, collapsed, mapped, batched, index_batched = map(tuple, params["dimension_numbers"])
+    whole, given, moved = shape_of(table), shape_of(array), shape_of(rows)
+    if len(mapped) != 1 or collapsed != mapped or len(moved) != len(whole) or given[-1:] != (1,):
+        return None
+    axis = mapped[0]
+    if (
+        windows != tuple(each for each in range(len(whole)) if each not in (*batched, axis))
+        or moved[:axis] + moved[axis + 1 :] != whole[:axis] + whole[axis + 1 :]
+        or (*batched, axis) != tuple(sorted((*batched, axis)))
+        or index_batched != tuple(range(len(batched)))
+        or params["mode"] not in _MODES
+        or array.aval.dtype not in (np.int32, np.int64)  # type: ignore[attr-defined]
+    ):
+        return None
+    batch = tuple(whole[each] if each in batched else 1 for each in range(axis)) if batched else ()
+    return Index(array, whole[axis], params["mode"], batch, params["indices_are_sorted"]), axis
+
+
+def row_op(equation: JaxprEqn, result: Atom, axis: int, shared: bool) -> RowOp | None:
+    """For rows on `axis` of its first operand. Leading axes may move if the index is `shared`."""
+    name, params = equation.primitive.name, equation.params
+    before, after = shape_of(equation.invars[0]), shape_of(result)
+    if name == "transpose" and shared:
+        order = tuple(params["permutation"])
+        return RowOp(lambda x: call(lax.transpose, x, permutation=order), order.index(axis))
+    if before[: axis + 1] != after[: axis + 1]:
+        return None
+    if name == "broadcast_in_dim":
+        in_order = list(params["broadcast_dimensions"]) == sorted(params["broadcast_dimensions"])
+        name = "squeeze" if in_order and math.prod(before) == math.prod(after) else name
+    if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
+        tail = after[axis + 1 :]
+        return RowOp(lambda x: call(pieces.reshaped, x, tail=tail, keeps=axis + 1), axis)
+    if name == "slice":
+        steps = params["strides"] or (1,) * len(before)
+        bounds = list(zip(params["start_indices"], params["limit_indices"], steps, strict=True))
+    elif name == "split":
+        start = sum(params["sizes"][: equation.outvars.index(result)])
+        bounds = [(0, size, 1) for size in before]
+        bounds[params["axis"]] = start, start + after[params["axis"]], 1
+    else:
+        return None
+    return RowOp(lambda x: call(pieces.sliced, x, tail=tuple(bounds[axis + 1 :])), axis)
+
+
+class Contraction(NamedTuple):
+    """A `dot_general`, seen from its operand number `side`."""
+
+    equation: JaxprEqn
+    side: int
+
+    @property
+    def own(self) -> Atom:
+        return self.equation.invars[self.side]
+
+    @property
+    def other(self) -> Atom:
+        return self.equation.invars[1 - self.side]
+
+    def options(self) -> dict[str, Any]:
+        params = self.equation.params
+        dimensions = tuple(tuple(map(tuple, pair)) for pair in params["dimension_numbers"])
+        return {"side": self.side, "dimensions": dimensions, "precision": params["precision"]}
+
+    def partner(self, axis: int) -> int | None:
+        """The axis of the other operand that this one is summed with."""
+        summed = self.equation.params["dimension_numbers"][0]
+        return dict(zip(summed[self.side], summed[1 - self.side], strict=True)).get(axis)
+
+    def free(self) -> dict[int, int]:
+        """Where each axis that only this operand has stands in the result."""
+        summed, batch = self.equation.params["dimension_numbers"]
+        left, right = (
+            [axis for axis in range(len(shape_of(x))) if axis not in (*summed[side], *batch[side])]
+            for side, x in enumerate(self.equation.invars)
+        )
+        first = len(batch[0]) + self.side * len(left)
+        return {axis: first + place for place, axis in enumerate((left, right)[self.side])}
+
+    def places(self) -> dict[int, int]:
+        """Where each axis that is not summed stands in the result."""
+        batch = self.equation.params["dimension_numbers"][1][self.side]
+        return {axis: place for place, axis in enumerate(batch)} | self.free()
+
+
+def contractions(equation: JaxprEqn | None) -> list[Contraction]:
+    """Both views of a `dot_general` whose sums may be taken in another order."""
+    if equation is None or equation.primitive.name != "dot_general":
+        return []
+    atoms: list[Atom] = [*equation.invars, *equation.outvars]
+    dtypes = {x.aval.dtype for x in atoms}
+    plain = len(dtypes) == 1 and dtypes <= set(REARRANGED)
+    return [Contraction(equation, side) for side in (0, 1)] * plain
+
+
+class Forms:
+    """Knows the equation that made each variable so far."""
+
+    def __init__(self) -> None:
+        self._makers: dict[Var, JaxprEqn] = {}
+
+    def learn(self, equation: JaxprEqn) -> None:
+        atoms: list[Atom] = [*equation.invars, *equation.outvars]
+        if is_static(atoms):
+            self._makers.update(dict.fromkeys(equation.outvars, equation))
+
+    def maker(self, atom: Atom, *names: str) -> JaxprEqn | None:
+        equation = None if isinstance(atom, Literal) else self._makers.get(atom)
+        return equation if equation and (not names or equation.primitive.name in names) else None
+
+    def is_all(self, atom: Atom, value: object) -> bool:
+        while equation := self.maker(atom, "broadcast_in_dim", "pvary"):
+            atom = equation.invars[0]
+        return isinstance(atom, Literal) and bool(np.all(np.asarray(atom.val) == value))
+
+    def rows(self, atom: Atom, depth: int = 0) -> Rows | None:
+        """The value as a gather, where one is worth taking apart."""
+        equation = self.maker(atom)
+        if equation is None or not equation.invars or depth > _DEEPEST:
+            return None
+        source: Atom = equation.invars[0]
+        if equation.primitive.name == "gather":
+            index, axis = index_of(equation, atom) or (None, 0)
+            if index and worth_replacing(shape_of(atom), axis, index.bound):
+                fill = equation.params["fill_value"]
+                fill = None if fill is None else np.asarray(fill).item()
+                # One NaN, since no two others are equal.
+                return Rows(source, index, axis, shape_of(atom), fill if fill == fill else np.nan)
+            return None
+        if equation.primitive.name not in _ROW_OPS or not (rows := self.rows(source, depth + 1)):
+            return None
+        if equation.primitive.name == "convert_element_type":
+            widens = (
+                source.aval.dtype in (np.float16, jnp.bfloat16) and atom.aval.dtype == np.float32
+            )
+            table = call(lax.convert_element_type, rows.table, new_dtype=np.float32)
+            return replace(rows, table=table) if widens else None
+        op = row_op(equation, atom, rows.axis, shared=not rows.index.batch)
+        return op and replace(rows, table=op.apply(rows.table), axis=op.axis, shape=shape_of(atom))
+
+    def factors(self, atom: Atom, depth: int = 0) -> list[Factor]:
+        """The value as a product. Its shape may be larger than that of all the factors."""
+        equation, shape = self.maker(atom), shape_of(atom)
+        whole = [Factor(atom, shape, self.rows(atom))]
+        if whole[0].rows or not equation or atom.aval.dtype not in REARRANGED or depth > _DEEPEST:
+            return whole
+        name = equation.primitive.name
+
+        def inner(x: Atom, places: dict[int, int] | None = None) -> list[Factor]:
+            if places is None:
+                places = {axis: axis for axis in range(len(shape_of(x)))}
+            if shape_of(x) == shape and all(axis == place for axis, place in places.items()):
+                return self.factors(x, depth + 1)
+            order = tuple(sorted(places, key=places.__getitem__))
+            sizes = {place: shape_of(x)[axis] for axis, place in places.items()}
+            aligned = tuple(sizes.get(place, 1) for place in range(len(shape)))
+            moved = call(lax.transpose, x, permutation=order)
+            return [Factor(call(pieces.reshaped, moved, tail=aligned, keeps=0), aligned)]
+
+        operands: list[Atom] = list(equation.invars)
+        if any(x.aval.dtype != atom.aval.dtype for x in operands):
+            return whole
+        if name == "broadcast_in_dim":
+            return inner(operands[0], dict(enumerate(equation.params["broadcast_dimensions"])))
+        if name == "mul":
+            return inner(operands[0]) + inner(operands[1])
+        if name == "neg":
+            ones = (1,) * len(shape)
+            minus = call(jnp.full, shape=ones, fill_value=-1, dtype=atom.aval.dtype)
+            return [*inner(operands[0]), Factor(minus, ones)]
+        if name == "div" and not any(each.rows for each in inner(operands[1])):
+            below = inner(operands[1])
+            divisor = call(pieces.multiplied, *(each.value for each in below))
+            shapes = np.broadcast_shapes(*(each.shape for each in below))
+            return [*inner(operands[0]), Factor(call(lax.reciprocal, divisor), shapes)]
+        views = contractions(equation)
+        if views and not len(equation.params["dimension_numbers"][0][0]):
+            return [factor for view in views for factor in inner(view.own, view.places())]
+        return whole
+
+
+_ROW_OPS = (
+    "broadcast_in_dim",
+    "convert_element_type",
+    "reshape",
+    "slice",
+    "split",
+    "squeeze",
+    "transpose",
+)
+
+
+def is_static(atoms: list[Atom]) -> bool:
+    """Whether these are arrays with sizes that are known and not 0, and no explicit sharding."""
+    return all(
+        hasattr(x.aval, "sharding")
+        and all(isinstance(size, int) and size > 0 for size in x.aval.shape)
+        and not any(x.aval.sharding.spec.partitions)
+        for x in atoms
+    )

@@ -1,0 +1,232 @@
+"""`accelerate`, against the function that it was given."""
+
+import chex
+import equinox
+import jax
+import jax.numpy as jnp
+import jraph
+import numpy as np
+import pytest
+
+import jsegment
+from jsegment import accelerate, explain
+from jsegment._programs import accelerate as module
+from tests.programs.random_programs import EDGES, NODES, arguments, program
+from tests.support import KERNELS, assert_close, lowered, normal, random_ids
+
+pytestmark = [KERNELS, pytest.mark.lenient]
+X, W = normal(NODES, 16), normal(EDGES, seed=1)
+_, SENDERS, RECEIVERS = arguments(0)
+
+
+@pytest.fixture(autouse=True)
+def _on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def gcn(x, w=W, senders=SENDERS, receivers=RECEIVERS):
+    return jnp.zeros(x.shape, x.dtype).at[receivers].add(jnp.asarray(x)[senders] * w[:, None])
+
+
+def agree(function, *arrays):
+    got, expected = (jax.jit(f)(*arrays) for f in (accelerate(function), function))
+    chex.assert_trees_all_equal_dtypes(got, expected)
+    jax.tree.map(assert_close, got, expected)
+    return explain(accelerate(function), *arrays)
+
+
+def compare_random_program(seed):
+    function, (p, *ends) = program(seed), arguments(seed)
+
+    def loss(p, *ends):
+        result = function(p, *ends)
+        return (result * jnp.cos(jnp.arange(result.size)).reshape(result.shape)).sum()
+
+    step = jax.value_and_grad(loss)
+    expected = jax.jit(step)(p, *ends)
+    for form in (jax.value_and_grad(accelerate(loss)), accelerate(step)):
+        chex.assert_trees_all_close(jax.jit(form)(p, *ends), expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_program(seed):
+    compare_random_program(seed)
+
+
+def test_forward_mode_and_second_order():
+    def slopes(function):
+        gradient = jax.grad(lambda x, w: (function(x, w) ** 2).sum(), (0, 1))
+        twice = jax.grad(lambda x, w: sum((g**2).sum() for g in gradient(x, w)), (0, 1))
+        return jax.jit(lambda *x: (jax.jvp(function, x, x), twice(*x)))(X, W)
+
+    jax.tree.map(assert_close, slopes(accelerate(gcn)), slopes(gcn))
+
+
+def test_under_vmap_and_shard_map():
+    senders = np.stack([SENDERS, RECEIVERS])
+
+    def batched(function):
+        each = jax.vmap(function, (None, None, 0))
+        return jax.jit(jax.grad(lambda x: (each(x, W, senders) ** 2).sum()))(X)
+
+    def split(function):
+        mesh = jax.make_mesh(
+            (2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
+        )
+        specs = {"in_specs": (jax.P(), *[jax.P("x")] * 3), "out_specs": jax.P("x")}
+        return jax.shard_map(function, mesh=mesh, **specs)
+
+    assert_close(batched(accelerate(gcn)), batched(gcn))
+    arrays = X, np.tile(W, 2), senders.ravel(), senders[::-1].ravel()
+    assert_close(*(jax.jit(split(f))(*arrays) for f in (accelerate(gcn), gcn)))
+    assert "native" in str(explain(split(accelerate(gcn)), *arrays))
+    assert "such as shard_map" in str(agree(split(gcn), *arrays))
+
+
+def _attention(x, m, senders, receivers):
+    def logits(sent, received, edges):
+        return jnp.concatenate([sent, received], 1) @ m
+
+    graph = jraph.GraphsTuple(x, None, receivers, senders, None, jnp.array([len(x)]), None)
+    return jraph.GAT(lambda x: x, logits)(graph).nodes
+
+
+def _dot_product(x, m, senders, receivers):
+    x = x.reshape(len(x), 2, -1)
+    scores = jnp.einsum("ehd,ehd->eh", x[senders], x[receivers]) / 4
+    shares = jraph.segment_softmax(scores, receivers, len(x))
+    return jax.ops.segment_sum(shares[..., None] * x[senders], receivers, len(x))
+
+
+def _convolution(x, m, senders, receivers):
+    graph = jraph.GraphsTuple(x, None, receivers, senders, None, jnp.array([len(x)]), None)
+    return jraph.GraphConvolution(lambda x: x)(graph).nodes
+
+
+@pytest.mark.parametrize("model", [_convolution, _attention, _dot_product])
+def test_no_array_of_all_the_edges_is_left(model):
+    def loss(*arrays):
+        return (model(*arrays) ** 2).sum()
+
+    arrays = normal(50, 48), normal(96, 1), random_ids(777, 50), random_ids(777, 50, seed=1)
+    for form in (jax.grad(accelerate(loss), (0, 1)), accelerate(jax.grad(loss, (0, 1)))):
+        text = lowered(form, *arrays)
+        assert "jsegment_cpu" in text
+        assert not any(f"777x{row}x" in text for row in ("48", "96", "2x24"))
+
+
+def test_a_while_loop_and_effects(capsys):
+    def looped(x):
+        jax.debug.print("ran")
+        step = lambda state: (state[0] + 1, gcn(state[1]) / 9)  # noqa: E731
+        return jax.lax.while_loop(lambda state: state[0] < 2, step, (0, x))
+
+    assert "native" in str(agree(looped, X))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "ran\nran\n"
+
+
+def test_custom_rules_stay_in_force():
+    forward, backward = jax.custom_jvp(lambda x: gcn(x)), jax.custom_vjp(lambda x: gcn(x))
+    forward.defjvp(lambda x, t: (forward(*x), 3 * t[0]))
+    backward.defvjp(lambda x: (backward(x), None), lambda _, g: (5 * g,))
+    both = accelerate(lambda x: (forward(x) + backward(x)).sum())
+    assert (jax.grad(both)(X) == 8).all()
+    assert str(explain(both, X)).count("native") == 2
+
+
+def test_fills_ties_and_special_values():
+    x = X.round()
+    x[:, 0], x[2, 1], x[4] = -np.inf, np.nan, np.nan
+
+    def pooled(x):
+        taken = jnp.take(x, SENDERS, 0) * W[:, None]
+        return jax.ops.segment_max(x[SENDERS], RECEIVERS, NODES), x.at[RECEIVERS].add(taken)
+
+    def projected(m, x):
+        return (x[SENDERS] @ m).sum()
+
+    agree(pooled, x)
+    slopes = jax.grad(lambda x, f: f(x)[0].sum())
+    assert_close(slopes(x, accelerate(pooled)), slopes(x, pooled))
+    # No edge reads the row of NaN.
+    arrays = normal(14, 2), jnp.asarray(x[:, 2:])
+    assert_close(*(jax.grad(f)(*arrays) for f in (accelerate(projected), projected)))
+
+
+def test_a_difference_is_not_taken_apart():
+    def laplacian(x):
+        return jax.ops.segment_sum(x[SENDERS] - x[RECEIVERS], RECEIVERS, NODES)
+
+    agree(laplacian, X + 1e6)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float16, jnp.bfloat16])
+def test_other_dtypes(dtype):
+    assert "native" in str(agree(gcn, X.round().astype(dtype), np.sign(W).astype(dtype)))
+
+
+def test_what_is_not_an_array_passes_through():
+    def model(x, size, *, name, layer):
+        rows = jax.ops.segment_sum(jnp.asarray(x)[SENDERS], RECEIVERS, size)
+        weak = jnp.full(X.shape, 0.0).at[RECEIVERS].add(jnp.full((EDGES, 16), 1.0))
+        return {"rows": jax.vmap(layer)(rows), "name": name, "size": size, "weak": weak}
+
+    options = {"name": "gcn", "layer": equinox.nn.MLP(16, 2, 4, 1, key=jax.random.key(0))}
+    got, expected = accelerate(model)(X.astype(">f4"), NODES, **options), model(X, NODES, **options)
+    assert (got["name"], got["size"]) == ("gcn", NODES)
+    assert jax.typeof(got["weak"]) == jax.typeof(expected["weak"])
+    assert_close(got["rows"], expected["rows"])
+    with pytest.raises(TypeError, match="fn must be a function"):
+        accelerate(X)
+
+
+def test_an_inner_jit_is_compiled_once(caplog):
+    function = accelerate(jax.jit(gcn))
+    function(X)
+    with jax.log_compiles():
+        function(X)
+    assert "Compiling" not in caplog.text
+
+
+ROWS = normal(EDGES, 16)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x.at[RECEIVERS].set(ROWS * 0), "not a sum"),
+        (lambda x: x.astype(np.int8).at[RECEIVERS].add(1), "dtype"),
+        (lambda x: x.at[RECEIVERS, SENDERS].add(W), "whole rows"),
+        (lambda x: x.at[RECEIVERS[:256]].add(ROWS[:256]), "so small"),
+        (lambda x: x.at[RECEIVERS[:257]].add(ROWS[:257]), "they are faster"),
+        (lambda x: jax.ops.segment_sum(ROWS * x[0], RECEIVERS, EDGES + 1), "in place"),
+        (lambda x: jax.ops.segment_sum(ROWS * x[0], RECEIVERS, EDGES), "they are faster"),
+        (lambda x: x.repeat(10, 0).at[RECEIVERS].add(ROWS), "in place"),
+        (lambda x: x.at[RECEIVERS].max(ROWS), "a start or a mode"),
+        (lambda x: x[:, :0].at[RECEIVERS].add(1), "no segment ops"),
+    ],
+)
+def test_explain_says_why(function, reason):
+    assert reason in str(agree(function, X))
+
+
+def test_with_no_kernel_the_program_is_the_one_given(monkeypatch):
+    monkeypatch.setattr(module, "serves_default_device", lambda: False)
+    assert lowered(accelerate(gcn), X) == lowered(gcn, X)
+    assert "no kernel for the default device" in str(explain(accelerate(gcn), X))
+
+
+def test_an_export_has_no_more_gathers_or_scatters():
+    def loss(x, w):
+        return (gcn(x, w) ** 2).sum()
+
+    ours, given = (
+        jax.export.export(jax.jit(jax.grad(f)), platforms=["tpu"])(X, W).mlir_module()
+        for f in (jsegment.accelerate(loss), loss)
+    )
+    assert "custom_call" not in ours
+    for op in ('"stablehlo.scatter"', '"stablehlo.gather"'):
+        assert 0 < ours.count(op) <= given.count(op)
