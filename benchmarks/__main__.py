@@ -5,12 +5,14 @@ import functools
 import re
 from pathlib import Path
 
-from benchmarks import family, gather, layers, models, reductions, report, timing
+from benchmarks import family, gather, layers, models, reductions, report, selection, timing, untouched
 
 SUITES = {
     "Reductions": reductions.main_cases,
     "Gathers and statistics": lambda: (*gather.main_cases(), *family.main_cases()),
     "Whole models": models.cases,
+    "Untouched models": untouched.main_cases,
+    "Other untouched models": untouched.other_cases,
     "Layers": layers.cases,
     **{f"Widths on {name}": functools.partial(gather.sweep, name) for name in gather.SWEPT},
     "Molecular dynamics": reductions.molecular,
@@ -18,9 +20,10 @@ SUITES = {
     "Other reductions and gradients": reductions.other_ops,
     "Other gathers": gather.other_cases,
     "The family": family.other_cases,
+    "Masks and selection": selection.cases,
     "No cliffs": reductions.cliffs,
 }
-CHARTED = list(SUITES)[:3]
+CHARTED = list(SUITES)[:4]
 
 
 def main() -> None:
@@ -33,7 +36,8 @@ def main() -> None:
 
     if arguments.brief:
         print(f"\n{report.BRIEF_HEADER}")
-        for case in (*reductions.main_cases(), *SUITES["Gathers and statistics"]()):
+        suites = ("Untouched models", "Reductions", "Gathers and statistics")
+        for case in (case for suite in suites for case in SUITES[suite]()):
             print(report.brief_row(timing.measure(case, rounds=7, peers=False)), flush=True)
         return
 

@@ -78,12 +78,23 @@ def measure(
         for name, run in job.runs.items():
             _time(run, calls[name] // 2 + (first[name] < 0.1))
             samples[name].append(_time(run, calls[name]) / calls[name])
+            if first[name] > 0.05:
+                _wait_until_idle()
     floor = None
     if bytes_per_second and job.input_bytes:
         floor = (job.input_bytes + output_bytes) / bytes_per_second
     return Result(
         case, {name: statistics.median(times) for name, times in samples.items()}, floor, job.held
     )
+
+
+def _wait_until_idle() -> None:
+    """XLA frees large temporaries after the result is ready, which would slow the next run."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
 
 
 def _time(run: Run, calls: int) -> float:
