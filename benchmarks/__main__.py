@@ -5,7 +5,17 @@ import functools
 import re
 from pathlib import Path
 
-from benchmarks import family, gather, layers, models, reductions, report, selection, timing, untouched
+from benchmarks import (
+    family,
+    gather,
+    layers,
+    models,
+    reductions,
+    report,
+    selection,
+    timing,
+    untouched,
+)
 
 SUITES = {
     "Reductions": reductions.main_cases,

@@ -93,7 +93,9 @@ def case(name: str, rows: int, width: int, ordered: bool, k: int = 4) -> Case:
         return Job({OURS: jitted(ours, ids, *arrays)} | runs)
 
     title = {"top_k": f"top {k}"}.get(name, name if "dense" in name else f"{name} with a mask")
-    return Case(f"{'un' * (not ordered)}sorted {title}, {inputs.size(rows, segments, width)}", build)
+    return Case(
+        f"{'un' * (not ordered)}sorted {title}, {inputs.size(rows, segments, width)}", build
+    )
 
 
 def cases() -> Iterator[Case]:

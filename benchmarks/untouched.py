@@ -144,6 +144,8 @@ def other_cases() -> Iterator[Case]:
     yield case("jraph.GAT", True)
     for name in list(LAYERS)[1:]:
         if name != "jraph.GAT":
-            yield from (case(name, outside, 1 + (name == "weighted GCN")) for outside in (False, True))
+            yield from (
+                case(name, outside, 1 + (name == "weighted GCN")) for outside in (False, True)
+            )
     if find_spec("jax_md"):
         yield from map(forces_case, (False, True))

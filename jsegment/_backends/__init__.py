@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from jsegment._backends import cpu, cuda, xla, xla_flags
-from jsegment._backends.choice import Choice, Platform, Route, choose
+from jsegment._backends.choice import Choice, Platform, Route, choose, choose_product
+from jsegment._backends.products import Product
 from jsegment._backends.protocol import Backend, UnavailableError
 from jsegment._backends.spec import Shapes, Spec
 
@@ -29,7 +30,17 @@ def decide(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:
     return choice
 
 
-def platform_of(device: Any) -> str:
+def decide_product(product: Product, platform: Platform) -> tuple[Route, str]:
+    route, reason = choose_product(product, platform)
+    try:
+        if route is Route.cpu:
+            cpu.load()
+    except UnavailableError as error:  # The count of its rows has warned already.
+        return choose_product(product, platform._replace(load_error=str(error)))
+    return route, reason
+
+
+def platform_name(device: Any) -> str:
     """JAX calls CUDA and ROCm "gpu" alike."""
     return "cuda" if "cuda" in repr(device).lower() else device.platform
 
@@ -38,7 +49,7 @@ def serves_default_device() -> bool:
     """Whether the default may take kernels where arrays go unless they are placed."""
     device = jax.default_device.value
     device = device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
-    name = platform_of(device)
+    name = platform_name(device)
     try:
         offered = name == "cpu" or (name == "cuda" and cuda.enabled())
         return offered and bool(BACKENDS[Route[name]].load())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jsegment._backends.products import Product
 from jsegment._backends.spec import BY_COLUMN, Factor, Op, Scale, Shapes, Slot, Spec
 from jsegment._backends.xla import is_narrow
 from jsegment._dtypes import INT32, accumulator
@@ -37,11 +38,6 @@ _WIDEST_EDGE_ROW = 4
 _BLOCK_ELEMENTS, _DEVICE_BLOCK_ELEMENTS, _BLOCKS_IN_ONE = 2**19, 2**24, 4
 # A block costs a pass over the segments, so it has an edge for every so many of them.
 _SEGMENTS_PER_EDGE = 4
-# In `segment_matmul`, a segment of average length is cut into this many tiles, so that the unfilled
-# end of its last one costs little. Larger tiles than _TALLEST_TILE multiply no faster.
-_TILES_PER_SEGMENT, _TALLEST_TILE = 2, 1024
-# On CPU, matrices this large are multiplied in a loop, and smaller ones copied into one batch.
-LOOPED_MATRIX = 2048
 
 # `accelerate` must add its sum to what a scatter starts from, where XLA works in place. That pass
 # costs little beside a scatter of this many times as many rows.
@@ -52,6 +48,8 @@ _MOST_CUDA_BATCH_AXES = 8  # As in kernels/cuda/arguments.h.
 XLA_STEPS = frozenset({Op.others})
 _SCANS = (Op.cumsum, Op.others, Op.rank, Op.top)
 _FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16, np.float16)))
+_EXPORTED = "an exported module must run without jsegment"
+_SPLIT = "jit splits it over devices, and would gather the rows for a kernel"
 
 
 class Route(enum.Enum):
@@ -113,10 +111,20 @@ def worth_replacing(shape: tuple[int, ...], axis: int, table_rows: int) -> bool:
     return not is_small(shape, axis) and table_rows <= shape[axis]
 
 
-def tile_rows(rows: int, segments: int) -> int:
-    if not isinstance(rows, int) or not isinstance(segments, int):
-        return 64  # A symbolic size.
-    return min(1 << max(rows // segments // _TILES_PER_SEGMENT, 1).bit_length() - 1, _TALLEST_TILE)
+def choose_product(product: Product, platform: Platform) -> tuple[Route, str]:
+    """What runs a step of `segment_matmul`."""
+    asked, missing = f"implementation={product.implementation!r} asks for it", platform.load_error
+    if platform.name != "cpu":
+        missing = "its products have a kernel only for cpu"
+    elif product.dtype not in _FLOATS:
+        missing = f"the kernels do not take {product.dtype}"
+    if product.implementation == "xla":
+        return Route.xla, asked
+    if product.implementation == "native":
+        return (Route.refused, missing) if missing else (Route.cpu, asked)
+    if reason := missing or (platform.exporting and _EXPORTED) or (platform.devices > 1 and _SPLIT):
+        return Route.xla, reason
+    return Route.cpu, "they multiply the rows where they lie"
 
 
 def _route(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str]:
@@ -124,7 +132,7 @@ def _route(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str]:
     if spec.implementation == "xla":
         return Route.xla, asked
     if spec.implementation is None and platform.exporting:
-        return Route.xla, "an exported module must run without jsegment"
+        return Route.xla, _EXPORTED
     if missing := _missing_kernel(spec, shapes, platform):
         return Route.xla if spec.implementation is None else Route.refused, missing
     if platform.name == "cuda" and spec.op in XLA_STEPS:
@@ -138,7 +146,7 @@ def _route(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str]:
     if platform.devices > 1 and platform.name == "cpu" and _shares_out(spec, shapes, platform):
         return Route.sharded, "it is a plain sum, whose shares can be added"
     if platform.devices > 1:
-        return Route.xla, "jit splits it over devices, and would gather the rows for a kernel"
+        return Route.xla, _SPLIT
     return _on_cpu(spec, shapes) if platform.name == "cpu" else _on_cuda(spec, shapes, platform)
 
 

@@ -6,14 +6,18 @@ import os
 from collections.abc import Sequence
 
 import jax
+import numpy as np
+from jax import Array
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from jsegment._backends import native
+from jsegment._backends.products import Product
 from jsegment._backends.protocol import Lowered, UnavailableError
 from jsegment._backends.spec import Shapes, Spec
+from jsegment._dtypes import accumulator
 
-TARGET = "jsegment_cpu"
+TARGET, PRODUCT_TARGET = "jsegment_cpu", "jsegment_cpu_matmul"
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 
@@ -26,11 +30,13 @@ def load() -> str:
     best_isa = native.load_library("cpu_baseline").jsegment_best_isa
     best_isa.restype = ctypes.c_char_p
     isa = min(best_isa().decode(), limit, key=_INSTRUCTION_SETS.index)
-    handler = native.load_library(f"cpu_{isa}").jsegment_handler
+    library = native.load_library(f"cpu_{isa}")
+    handlers = {TARGET: library.jsegment_handler, PRODUCT_TARGET: library.jsegment_product_handler}
     try:
         # A handler that is refused before the backend starts takes the whole backend with it.
         jax.devices("cpu")
-        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+        for target, handler in handlers.items():
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
     except RuntimeError as error:
         raise UnavailableError(f"JAX refused the kernels: {error}") from error
     return isa
@@ -40,3 +46,10 @@ def lower(
     ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, shapes: Shapes
 ) -> Lowered:
     return jax.ffi.ffi_lowering(TARGET)(ctx, *values, **native.attributes(spec, shapes))
+
+
+def multiply(product: Product, order: Array, counts: Array, a: Array, b: Array) -> Array:
+    wide = accumulator(product.dtype)
+    call = jax.ffi.ffi_call(PRODUCT_TARGET, jax.ShapeDtypeStruct(product.shape(counts, a, b), wide))
+    result = call(order, counts, a.astype(wide), b.astype(wide), gives=np.int64(product.gives))
+    return result.astype(product.dtype)

@@ -234,11 +234,11 @@ def _build(constructor: Callable[[Array, int], Segments], given: Array, size: in
     )
 
 
-def grouped(ids: Array, size: int) -> Segments:
+def grouped(ids: Array, size: int, implementation: str | None = None) -> Segments:
     """`from_ids`, with no checks."""
     ids = narrow(ids)
     ids = jnp.where((ids >= 0) & (ids < size), ids, -1)
-    counts = Edges(ids=ids.ravel(), num_segments=size).counts()
+    counts = Edges(ids.ravel(), size, implementation=implementation).counts()
     offsets = jnp.pad(jnp.cumsum(counts, dtype=np.int32), (1, 0))
     keys = jnp.where(ids < 0, size, ids).ravel()
     # Inside `shard_map`, both branches below must vary over the same axes as the keys.
@@ -246,7 +246,7 @@ def grouped(ids: Array, size: int) -> Segments:
 
     def by_counting() -> Array:
         """XLA's sort on CPU is a comparison sort on one thread."""
-        edges = Edges(ids=keys, num_segments=size + 1)
+        edges = Edges(keys, size + 1, implementation=implementation)
         ranks = edges.scan(INT32, jnp.ones_like(keys), Op.cumsum, exclusive=True)
         return jnp.zeros_like(keys).at[offsets[keys] + ranks].set(rows, unique_indices=True)
 

@@ -25,6 +25,7 @@ from jsegment._primitive.edges import Edges, Probe, Terms
 
 PyTree = Any  # JAX has no type for one.
 Message = Callable[[PyTree, PyTree, PyTree], PyTree]
+Step = Callable[[PyTree, Array, Edges, PyTree], tuple[PyTree, PyTree]]
 _SAMPLE = 1009  # Rows that `fn` is first traced on. It is prime, and unlikely to be a width.
 
 
@@ -65,29 +66,18 @@ class Messages(NamedTuple):
         graph = dataclasses.replace(graph, ids=jnp.where(live, graph.ids, -1))
         return Messages(fn, graph, inputs, Inputs(*picks), results, max(_widths(program.jaxpr)))
 
-    def block(self, start: Array | None, size: int) -> tuple[Array, PyTree]:
-        """The ids and the messages of `size` edges from `start`, or with `None` of them all."""
+    def run(self, ids: Array, picks: Inputs, tables: Inputs, looped: bool) -> PyTree:
+        """The messages of some edges. `tables` are the inputs, perhaps in wider dtypes."""
 
-        def part(x: Array) -> Array:
-            return x if start is None else lax.dynamic_slice_in_dim(x, start, size)
+        def gather(picks: Array, table: Array, given: Array) -> Array:
+            moves = Edges(picks, table.shape[0], implementation=self.graph.implementation)
+            function = _gathered if is_inexact(table.dtype) else _gathered.fun
+            return function(looped, table, moves, jnp.where(ids >= 0, picks, -1)).astype(
+                given.dtype
+            )
 
-        ids, implementation = part(self.graph.ids), self.graph.implementation
-
-        def gather(picks: Array, table: Array) -> Array:
-            # The blocks' gradients must be added before they are rounded.
-            wide = table.astype(accumulator(table.dtype))
-            if start is None or implementation == "native":
-                moves = Edges(part(picks), table.shape[0], implementation=implementation)
-                rows = moves.map(wide.dtype, Terms(segments=wide))
-            else:
-                # XLA adds this one's gradient straight into the loop's total.
-                rows = wide.at[part(picks)].get(mode="clip", wrap_negative_indices=False)
-            return _only_where(align(ids >= 0, rows), rows.astype(table.dtype))
-
-        rows = [
-            jax.tree.map(functools.partial(gather, p), x)
-            for p, x in zip(self.picks, self.inputs, strict=True)
-        ]
+        parts = zip(picks, tables, self.inputs, strict=True)
+        rows = [jax.tree.map(functools.partial(gather, own), *trees) for own, *trees in parts]
         program, results = jax.make_jaxpr(lambda x: self.fn(*x), return_shape=True)(rows)
         # With no real edge to copy, `fn` runs on whatever is there, and must get no gradient.
         used, split = (ids >= 0).any(), _varying(jax.typeof(ids))
@@ -98,30 +88,51 @@ class Messages(NamedTuple):
         if split:  # The devices add a shared parameter's gradients before a guard could see them.
             leaves = [_tame_unless(used, x, seed) for seed, x in enumerate(leaves)]
         outputs = jax.core.eval_jaxpr(program.jaxpr, constants, *leaves)
-        return ids, jax.tree.unflatten(jax.tree.structure(results), map(jnp.asarray, outputs))
+        return jax.tree.unflatten(jax.tree.structure(results), map(jnp.asarray, outputs))
 
-    def fold(
-        self, size: int, step: Callable[[PyTree, Array, Edges, PyTree], PyTree], start: PyTree
-    ) -> PyTree:
-        """Calls `step(total, first edge, edges, messages)` on each block.
+    def all(self) -> PyTree:
+        return self.run(self.graph.ids, self.picks, self.inputs, looped=False)
 
-        The last block is moved back to fit, and what it shares with the one before is padding.
-        """
-        edges = self.graph.ids.shape[0]
+    def fold(self, size: int, step: Step, start: PyTree) -> tuple[PyTree, PyTree]:
+        """Scans `step(total, first edge, edges, messages)` over blocks of at most `size`."""
+        (edges,) = self.graph.ids.shape
+        count = -(-edges // size)
+        size = -(-edges // count)
+        extra = (0, count * size - edges)
+        ids = jnp.pad(self.graph.ids, extra, constant_values=-1).reshape(count, size)
+        picks = jax.tree.map(lambda x: jnp.pad(x, extra, "edge").reshape(ids.shape), self.picks)
+        # The blocks' gradients must be added before they are rounded. The copy keeps XLA from
+        # joining the two ends' rows, where both have one table, to scatter them at once.
+        wide = jax.tree.map(lambda x: jnp.array(x, accumulator(x.dtype)), self.inputs[:2])
+        tables = Inputs(wide[0], wide[1], self.inputs.edges)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def body(total: PyTree, wanted: Array) -> tuple[PyTree, None]:
-            first = jnp.minimum(wanted, edges - size)
-            ids, messages = self.block(first, size)
-            ids = jnp.where(first + lax.iota(np.int32, size) >= wanted, ids, -1)
+        def body(total: PyTree, own: tuple[Array, Array, Inputs]) -> tuple[PyTree, PyTree]:
+            first, ids, picks = own
             block = Edges(ids, self.graph.num_segments, implementation=self.graph.implementation)
-            return step(total, first, block, messages), None
+            return step(total, first, block, self.run(ids, picks, tables, looped=True))
 
         like = self.graph.ids, *jax.tree.leaves(self.inputs)
         varied = {axis for x in jax.tree.leaves(self.results) for axis in _varying(x)}
         varied |= {axis for x in like for axis in jax.typeof(x).manual_axis_type.varying}
         start = jax.tree.map(lambda x: varying_alike([x], varied)[0], start)
-        return lax.scan(body, start, np.arange(0, edges, size, dtype=np.int32))[0]
+        return lax.scan(body, start, (lax.iota(np.int32, count) * size, ids, picks))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gathered(looped: bool, table: Array, moves: Edges, live: Array) -> Array:
+    """Rows of a table, with a derivative only where `live` has their index and not -1."""
+    return moves.map(table.dtype, Terms(segments=table))
+
+
+@_gathered.defjvp
+def _gathered_jvp(looped: bool, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    (table, moves, live), tangent = primals, tangents[0]
+    if looped:  # XLA adds the transpose of its own gather straight into the loop's total.
+        rows = tangent.at[live].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    else:
+        rows = dataclasses.replace(moves, ids=live).map(table.dtype, Terms(segments=tangent))
+    return _gathered(looped, *primals), rows
 
 
 def _varying(result: jax.ShapeDtypeStruct | jax.core.ShapedArray) -> frozenset[str]:
@@ -181,17 +192,13 @@ def mapped(
             align(ids >= 0, rows), rows, lax.stop_gradient(jnp.asarray(fill(rows.dtype)))
         )
 
-    def write(first: Array, out: Array, rows: Array) -> Array:
-        rows = filled(lax.dynamic_slice_in_dim(ids, first, rows.shape[0]), rows)
-        return lax.dynamic_update_slice_in_dim(out, rows, first, 0)
-
-    def step(out: PyTree, first: Array, block: Edges, rows: PyTree) -> PyTree:
-        return jax.tree.map(functools.partial(write, first), out, rows)
+    def step(_: None, first: Array, block: Edges, rows: PyTree) -> tuple[None, PyTree]:
+        return None, jax.tree.map(functools.partial(filled, block.ids), rows)
 
     if size is None:
-        return jax.tree.map(functools.partial(filled, ids), messages.block(None, 0)[1])
-    empty = jax.tree.map(lambda x: jnp.zeros(ids.shape + x.shape[1:], x.dtype), messages.results)
-    return messages.fold(size, step, empty)
+        return jax.tree.map(functools.partial(filled, ids), messages.all())
+    blocks = messages.fold(size, step, None)[1]
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[: ids.shape[0]], blocks)
 
 
 def reduced(
@@ -205,7 +212,7 @@ def reduced(
     given = (fill_as(reduction.fill(fill_value, dtype), dtype) for dtype in dtypes)
     fills = [None if fill is None else lax.stop_gradient(jnp.asarray(fill)) for fill in given]
     if size is None:
-        rows = jax.tree.leaves(messages.block(None, 0)[1])
+        rows = jax.tree.leaves(messages.all())
         return jax.tree.unflatten(
             tree, map(functools.partial(reduction, graph), rows, fills, dtypes)
         )
@@ -229,13 +236,13 @@ def _joined(op: Op, graph: Edges, total: Array) -> Array:
 
 
 def _sums(messages: Messages, size: int, empty: list[Array]) -> list[Array]:
-    def step(totals: list[Array], first: Array, block: Edges, rows: PyTree) -> list[Array]:
+    def step(totals: list[Array], first: Array, block: Edges, rows: PyTree) -> PyTree:
         pairs = zip(totals, jax.tree.leaves(rows), strict=True)
         return [
             total + block.reduce(total.dtype, Terms(x.astype(total.dtype))) for total, x in pairs
-        ]
+        ], None
 
-    return [_joined(Op.sum, messages.graph, x) for x in messages.fold(size, step, empty)]
+    return [_joined(Op.sum, messages.graph, x) for x in messages.fold(size, step, empty)[0]]
 
 
 class _Winner(NamedTuple):
@@ -255,16 +262,16 @@ def _extremes(op: Op, messages: Messages, size: int, empty: list[Array]) -> list
         wins = (edge >= 0) & ((best.edge < 0) | ~_equal(joined, best.value))
         return _Winner(joined, jnp.where(wins, first + edge, best.edge))
 
-    def find(bests: list[_Winner], first: Array, block: Edges, rows: PyTree) -> list[_Winner]:
+    def find(bests: list[_Winner], first: Array, block: Edges, rows: PyTree) -> PyTree:
         return [
             compete(b, first, block, x) for b, x in zip(bests, jax.tree.leaves(rows), strict=True)
-        ]
+        ], None
 
     start = [
         _Winner(jnp.full_like(x, identity(op, x.dtype)), jnp.full(x.shape, -1, INT32))
         for x in empty
     ]
-    own = messages.fold(size, find, start)
+    own = messages.fold(size, find, start)[0]
     extremes = [_joined(op, graph, best.value) for best in own]
 
     def tied(place: int, first: Array, block: Edges, rows: Array) -> tuple[Array, Array]:
@@ -283,10 +290,10 @@ def _extremes(op: Op, messages: Messages, size: int, empty: list[Array]) -> list
         leaves = jax.tree.leaves(rows)
         return jax.tree.map(
             jnp.add, totals, {place: tied(place, first, block, leaves[place]) for place in totals}
-        )
+        ), None
 
     floats = {place: (x, x.astype(INT32)) for place, x in enumerate(empty) if is_inexact(x.dtype)}
-    for place, parts in messages.fold(size, add, floats).items():
+    for place, parts in messages.fold(size, add, floats)[0].items():
         total, count = (_joined(Op.sum, graph, x) for x in parts)
         floats[place] = _moving_like(extremes[place], scaled(total, count, Scale.mean)), count
     return [floats[place][0] if place in floats else x for place, x in enumerate(extremes)]

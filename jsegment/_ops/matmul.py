@@ -1,19 +1,18 @@
 """A matrix for each segment."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsegment._backends.choice import tile_rows
+from jsegment._backends.products import Part, Product
 from jsegment._dtypes import summed
 from jsegment._frontend.arrays import HostOrDevice, values
 from jsegment._frontend.canonical import Graph, Layout, check_rows, run
 from jsegment._frontend.options import Implementation, Options, Validate
 from jsegment._frontend.segments import Segments, grouped, read_ids
-from jsegment._primitive.edges import Edges, Terms
-from jsegment._primitive.tiles import Part, Product, multiply
+from jsegment._primitive.edges import Edges
+from jsegment._primitive.matrices import multiply
 from jsegment._pytree import pytree, static
 
 
@@ -29,8 +28,8 @@ def segment_matmul(
     """Multiplies each row by its segment's matrix: `out[i] = data[i] @ weights[segment_ids[i]]`.
 
     `[N, D]` and `[S, D, C]` give `[N, C]`, for ids in any order. A padding row gives 0. A
-    `Segments` saves a sort. `precision` is that of `jnp.matmul`. The products are always XLA's, and
-    `implementation` says what moves the rows.
+    `Segments` saves a sort. `precision` is that of `jnp.matmul`. The other arguments are
+    those of `unsorted_segment_sum`.
 
     Examples:
         >>> weights = jnp.array([[[1.0], [1.0]], [[1.0], [-1.0]]])
@@ -63,33 +62,11 @@ class _Matmul:
     precision: lax.PrecisionLike = static()
 
     def __call__(self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:
-        """Sorts the rows into tiles that each hold one segment, multiplies, and puts them back."""
-        (rows, _), (size, _, columns) = data.shape, self.weights.shape
-        if 0 in (*data.shape, *self.weights.shape):
-            return jnp.zeros((rows, columns), dtype)
+        matrices = jnp.asarray(self.weights).astype(dtype)
+        if 0 in (*data.shape, *matrices.shape):
+            return jnp.zeros((data.shape[0], matrices.shape[2]), dtype)
         order = edges.ids_order
         if order is None:
-            order = grouped(edges.ids, size).order
-        counts, tile = edges.counts(), tile_rows(rows, size)
-        tiles = -(-counts // tile)
-        ends, tile_ends = (jnp.cumsum(x, dtype=np.int32) for x in (counts, tiles))
-        # Each segment that has rows leaves at most one tile unfilled.
-        numbers = lax.iota(
-            np.int32, rows // tile + (jax.core.min_dim(size, rows) if tile > 1 else 0)
-        )
-        segments = jnp.searchsorted(tile_ends, numbers, "right").astype(np.int32)
-        own = jnp.minimum(segments, size - 1)
-        starts = (ends - counts)[own] + (numbers - (tile_ends - tiles)[own]) * tile
-        places = starts[:, None] + lax.iota(np.int32, tile)[None]
-        sources = jnp.where(places < ends[own][:, None], order.at[places].get(mode="clip"), rows)
-        slots = lax.iota(np.int32, sources.size).reshape(sources.shape)
-        targets = jnp.full_like(order, -1).at[sources].set(slots, mode="drop")
-
-        def take(table: Array, picks: Array) -> Array:
-            moves = Edges(picks.ravel(), table.shape[0], implementation=edges.implementation)
-            return moves.map(dtype, Terms(segments=table))
-
-        tiled = take(data.astype(dtype), sources).reshape(*sources.shape, data.shape[1])
-        product = Product(Part.results, dtype, size, self.precision)
-        results = multiply(product, segments, tiled, jnp.asarray(self.weights).astype(dtype))
-        return take(lax.collapse(results, 0, 2), targets)
+            order = grouped(edges.ids, edges.num_segments, edges.implementation).order
+        product = Product(Part.results, dtype, self.precision, edges.implementation)
+        return multiply(product, order, edges.counts(), data.astype(dtype), matrices)

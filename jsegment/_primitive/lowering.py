@@ -30,14 +30,10 @@ REWRITES = {
 def lower(
     name: str, ctx: mlir.LoweringRuleContext, *values: ir.Value, roles: Roles, spec: Spec
 ) -> Lowered:
-    shapes, module = cast(Shapes, Operands.named(roles, ctx.avals_in)), ctx.module_context
-    exporting, mesh = module.lowering_parameters.for_export, partitioning.mesh_of(ctx)
-    choice = decide(spec, shapes, Platform(name, _devices(module), exporting, mesh is not None))
+    shapes, mesh = cast(Shapes, Operands.named(roles, ctx.avals_in)), partitioning.mesh_of(ctx)
+    choice = decide(spec, shapes, platform_of(name, ctx))
     if choice.route is Route.refused:
-        raise NotImplementedError(
-            f"implementation='native' has no kernel on {'/'.join(module.platforms)}: "
-            f"{choice.reason}. Use implementation=None to fall back to XLA."
-        )
+        raise refusal(ctx, choice.reason)
     if spec.clamped and choice.route is not Route.xla:
         return mlir.lower_fun(functools.partial(_clamped, roles, spec), False)(ctx, *values)
     if choice.route in BACKENDS:
@@ -52,6 +48,18 @@ def lower(
         else ctx
     )
     return mlir.lower_fun(rewritten)(ctx, *values)
+
+
+def platform_of(name: str, ctx: mlir.LoweringRuleContext) -> Platform:
+    module, meshed = ctx.module_context, partitioning.mesh_of(ctx) is not None
+    return Platform(name, _devices(module), module.lowering_parameters.for_export, meshed)
+
+
+def refusal(ctx: mlir.LoweringRuleContext, reason: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"implementation='native' has no kernel on {'/'.join(ctx.module_context.platforms)}: "
+        f"{reason}. Use implementation=None to fall back to XLA."
+    )
 
 
 def _clamped(roles: Roles, spec: Spec, *arrays: Array) -> Array:

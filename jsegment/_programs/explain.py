@@ -9,10 +9,10 @@ import jax
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jsegment._backends import decide, platform_of
+from jsegment._backends import decide, decide_product, platform_name
 from jsegment._backends.choice import Platform, Route
 from jsegment._backends.spec import Operands
-from jsegment._primitive import moments
+from jsegment._primitive import matrices, moments
 from jsegment._primitive.core import primitive
 from jsegment._programs.accelerate import PASSED_OVER
 from jsegment._programs.rules import PassedOver
@@ -55,7 +55,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     shardings = list(filter(None, (getattr(x, "sharding", None) for x in arrays)))
     held = {device for sharding in shardings for device in sharding.device_set}
     device = next(iter(held or jax.device_put(0).devices()))
-    name = platform_of(device)
+    name = platform_name(device)
     meshed = any(isinstance(sharding, jax.NamedSharding) for sharding in shardings)
     return Report(_steps(traced.program.jaxpr, "", Platform(name, len(held) or 1, meshed=meshed)))
 
@@ -63,7 +63,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
 def _steps(jaxpr: Jaxpr, scope: str, platform: Platform) -> Iterator[Step]:
     for equation in jaxpr.eqns:
         name = "/".join(filter(None, (scope, str(equation.source_info.name_stack))))
-        if equation.primitive is primitive:
+        if equation.primitive in (primitive, matrices.primitive):
             yield from _calls(equation, name or "Segments", platform)
         elif equation.primitive.name.startswith("scatter") and (marks := _MARK.findall(name)):
             yield _passed_over(equation, PassedOver[marks[-1]])
@@ -82,10 +82,16 @@ def _passed_over(equation: JaxprEqn, why: PassedOver) -> Step:
 
 def _calls(equation: JaxprEqn, name: str, platform: Platform) -> Iterator[Step]:
     *avals, result = (cast(ShapedArray, x.aval) for x in (*equation.invars, *equation.outvars))
-    shapes, mesh = Operands.named(equation.params["roles"], avals), result.sharding.mesh
+    mesh = result.sharding.mesh
     if mesh.manual_axes:
         devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
         platform = Platform(platform.name, devices)
+    if equation.primitive is matrices.primitive:
+        route, reason = decide_product(equation.params["product"], platform)
+        given = ", ".join(x.str_short() for x in avals[2:])
+        yield Step(name, f"product({given}) -> {result.str_short()}", route.value, reason)
+        return
+    shapes = Operands.named(equation.params["roles"], avals)
     route, reason, spec = decide(equation.params["spec"], shapes, platform)
     if route is Route.passes:
         plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)

@@ -1,5 +1,6 @@
 // The library's entry points. This file is built for the baseline instruction set.
 #include "cpu/kernels.h"
+#include "cpu/matmul.h"
 #include "decode.h"
 
 namespace jsegment {
@@ -21,12 +22,11 @@ class XlaPool final : public Pool {
   ffi::ThreadPool pool_;
 };
 
-ffi::Error handle(ffi::ThreadPool threads, ffi::RemainingArgs operands,
-                  ffi::Result<ffi::AnyBuffer> out, ffi::Span<const int64_t> spec,
-                  double tolerance) {
+template <class Body>
+ffi::Error guarded(ffi::ThreadPool threads, const Body& body) {
   try {
     XlaPool pool(threads);
-    run(decode(operands, *out, spec, tolerance), pool);
+    body(pool);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
     return {ffi::ErrorCode::kResourceExhausted, "jsegment ran out of memory for partial results"};
@@ -34,6 +34,46 @@ ffi::Error handle(ffi::ThreadPool threads, ffi::RemainingArgs operands,
     return ffi::Error::InvalidArgument(error.what());
   }
 }
+
+ffi::Error handle(ffi::ThreadPool threads, ffi::RemainingArgs operands,
+                  ffi::Result<ffi::AnyBuffer> out, ffi::Span<const int64_t> spec,
+                  double tolerance) {
+  return guarded(threads, [&](Pool& pool) { run(decode(operands, *out, spec, tolerance), pool); });
+}
+
+using Vector = ffi::BufferR1<ffi::S32>;
+
+ffi::Error handle_product(ffi::ThreadPool threads, Vector order, Vector counts, ffi::AnyBuffer a,
+                          ffi::AnyBuffer b, ffi::Result<ffi::AnyBuffer> out, int64_t gives) {
+  return guarded(threads, [&](Pool& pool) {
+    require(gives >= 0 && gives <= 2, "an option out of range");
+    const ffi::AnyBuffer &rows = gives == 0 ? *out : a, &results = gives == 2 ? *out : b;
+    const ffi::AnyBuffer& matrices = gives == 1 ? *out : gives == 0 ? a : b;
+    const Type type = decode_type(a.element_type());
+    require(type <= Type::kF64 && a.element_type() == b.element_type() &&
+                a.element_type() == out->element_type(),
+            "an array of the wrong dtype");
+    const auto x = rows.dimensions(), w = matrices.dimensions(), y = results.dimensions();
+    require(x.size() == 2 && w.size() == 3 && y.size() == 2, "an array of the wrong rank");
+    require(x[0] == order.dimensions()[0] && y[0] == x[0] && w[0] == counts.dimensions()[0] &&
+                w[1] == x[1] && w[2] == y[1] && matrices.element_count() > 0,
+            "an array of the wrong size");
+    const auto data = [](const ffi::AnyBuffer& x) { return static_cast<char*>(x.untyped_data()); };
+    multiply({static_cast<Part>(gives), type, order.typed_data(), counts.typed_data(), data(rows),
+              data(matrices), data(results), x[0], w[0], w[1], w[2]},
+             pool);
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(kProductHandler, handle_product,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Arg<Vector>()
+                           .Arg<Vector>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>()
+                           .Attr<int64_t>("gives"));
 
 XLA_FFI_DEFINE_HANDLER(kHandler, handle,
                        ffi::Ffi::Bind()
@@ -53,6 +93,10 @@ JSEGMENT_EXPORT int64_t jsegment_most_threads() { return jsegment::most_threads;
 
 JSEGMENT_EXPORT XLA_FFI_Error* jsegment_handler(XLA_FFI_CallFrame* frame) {
   return jsegment::kHandler(frame);
+}
+
+JSEGMENT_EXPORT XLA_FFI_Error* jsegment_product_handler(XLA_FFI_CallFrame* frame) {
+  return jsegment::kProductHandler(frame);
 }
 
 // The widest instruction set that both this processor and the build have.

@@ -58,12 +58,16 @@ class Steps {
     };
     const int64_t rows = block_.size, width = width_;
     if (first.list || (rest.list || ...)) {
-      for (int64_t i = 0; i < rows; ++i) {
+      // By value, since for all the compiler knows, a store could change the lists.
+      const auto row = [turn, width](A* out, auto... inputs) JSEGMENT_LAMBDA {
         for (int64_t c = 0; c < width; c += kStep) {
-          prefetch(first.row(i, width) + c, first.ahead(i), kStep * sizeof(First));
-          (prefetch(rest.row(i, width) + c, rest.ahead(i), kStep * sizeof(Rest)), ...);
-          turn(to + i * width + c, kStep, first.row(i, width) + c, rest.row(i, width) + c...);
+          (prefetch(inputs.first + c, inputs.second, kStep * sizeof *inputs.first), ...);
+          turn(out + c, kStep, inputs.first + c...);
         }
+      };
+      for (int64_t i = 0; i < rows; ++i) {
+        row(to + i * width, std::pair(first.row(i, width), first.ahead(i)),
+            std::pair(rest.row(i, width), rest.ahead(i))...);
       }
       return {to};
     }
@@ -179,6 +183,13 @@ class Steps {
     const auto square = [](A a, A b) { return (a - b) * (a - b); };
     const auto exp = [](A a, A b) JSEGMENT_LAMBDA { return exponential(a - b); };
     View<A> x = probe(to);
+    if (job_[kOffset] && job_.factor != Factor::kExp) {
+      Buffer<A> offsets;
+      const View<A> center = view(kCenter, buffer.data), offset = view(kOffset, offsets.data);
+      if (job_.factor == Factor::kDeviation)
+        return transform(to, [](A a, A b, A c) { return a - b - c; }, x, center, offset);
+      return transform(to, [=](A a, A b, A c) { return square(a - b, c); }, x, center, offset);
+    }
     if (job_[kOffset]) x = transform(to, subtract, x, view(kCenter, buffer.data));
     const View<A> last = view(job_[kOffset] ? kOffset : kCenter, buffer.data);
     switch (job_.factor) {

@@ -64,6 +64,19 @@ constexpr int kVectorsInRegisters = 8;
 // Narrower heads are weighed in a buffer, rather than in a pass each.
 constexpr int kNarrowestHead = 8;
 
+// ---- Matrix products
+
+// A tile's totals, a row of the panel and one factor fill the registers.
+#ifdef __AVX512F__
+constexpr int kTileRows = 6, kTileVectors = 4;
+#else
+constexpr int kTileRows = 6, kTileVectors = 2;
+#endif
+// A panel this deep takes at most half of the first cache.
+constexpr int kPanelDepth = 128 / kTileVectors * 2;
+// Rows in a task. They repay the copying of their matrix, and stay in the second cache.
+constexpr int64_t kProductRows = 80 * kTileRows;
+
 // ---- Threads
 
 // Elements that are worth a task of their own: some tens of microseconds, which a wake-up costs.

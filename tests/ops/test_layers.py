@@ -1,5 +1,6 @@
 """Attention, messages, gathered variances and matrices by segment, each against a NumPy loop."""
 
+import dataclasses
 import functools
 
 import jax
@@ -104,7 +105,6 @@ LAYERS = {
     "std": gathered("std"),
     "broadcast": gathered("sum", 1, 3),
     "matmul": matmul(3),
-    "matmul in a loop": matmul(48),
 }
 each_layer = pytest.mark.parametrize("name", LAYERS)
 
@@ -182,11 +182,37 @@ def test_a_device_with_only_padding():
     jax.tree.map(assert_close, *(with_gradients(f)(matrix, x, data) for f in forms))
 
 
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("rows", "depth", "width"), [(9, 1, 17), (1100, 139, 91), (70, 64, 48)])
+def test_products_across_tiles_and_panels(rows, depth, width, dtype, implementation):
+    x, w, g = normal(rows, depth), normal(4, depth, width, seed=1), normal(rows, width, seed=9)
+    ids = random_ids(rows, 2, padding=0.1) * 2
+    x, w, g = (array.astype(dtype) for array in (x, w, g))
+    options = {"segment_ids": ids, "implementation": implementation, "precision": "highest"}
+    value, backward = jax.vjp(functools.partial(jsegment.segment_matmul, **options), x, w)
+    expected = np.zeros(g.shape), np.zeros(x.shape), np.zeros(w.shape)
+    for segment, own in oracle.members(ids, 4):
+        a, b, c = map(oracle.widen, (x[own], w[segment], g[own]))
+        expected[0][own], expected[1][own], expected[2][segment] = a @ b, c @ b.T, a.T @ c
+    jax.tree.map(assert_close, (value, *backward(g)), expected)
+
+
+@KERNELS
+def test_a_forged_sort_is_refused():
+    forged = dataclasses.replace(Segments.from_ids([0, 0]), order=jnp.int32([0, 7]))
+    with (
+        pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="not a sort"),
+        jax.default_device("cpu"),
+    ):
+        np.asarray(jsegment.segment_matmul(normal(2, 2), normal(1, 2, 2), forged))
+
+
 def test_half_precision_rounds_once():
     ones, ids = jnp.ones((1, 1), jnp.bfloat16), np.zeros(1000, np.int32)
 
     def total(x):
-        sums = edge_reduce(lambda s, t, e: s, ids, ids, 1, sources=x, block_size=100)
+        sums = edge_reduce(lambda s, t, e: s, ids, ids, 1, sources=x, block_size=3)
         dots = jsegment.gather_dot(x, ids, ones, ids)
         products = jsegment.segment_matmul(jnp.ones((1000, 1), x.dtype), x[None], ids)
         return jnp.stack([sums.sum(), dots.sum(), products.sum()])
