@@ -51,7 +51,8 @@ inline Spec decode_spec(ffi::Span<const int64_t> fields) {
 
   const auto has = [&](Role role) { return spec.roles >> role & 1; };
   const bool centerless = spec.op >= static_cast<int64_t>(Op::kMoments);
-  const bool probes = spec.op >= static_cast<int64_t>(Op::kRank) ||
+  const bool probes = spec.op == static_cast<int64_t>(Op::kRank) ||
+                      spec.op == static_cast<int64_t>(Op::kMoments) ||
                       (spec.factor && spec.factor != static_cast<int64_t>(Factor::kFirst));
   require(up_to(spec.roles, (1 << kOut) - 1) && has(kIds) && (!probes || has(kProbe)) &&
               (!(probes || spec.factor) || has(kCenter) || centerless),
@@ -109,9 +110,11 @@ inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out
     require(role == kFill ? shape.size() == rank : shape.size() > rank,
             "an array of the wrong rank");
     Array& array = job.arrays[role];
-    array = {static_cast<char*>(buffer.untyped_data()), 1, decode_type(buffer.element_type()),
-             true};
-    require(role <= kIndicesOrder ? array.type >= Type::kS32 : array.type <= Type::kS32,
+    const bool mask = buffer.element_type() == ffi::PRED && role == kTable &&
+                      out.element_type() == ffi::S32 && job.op == Op::kSum;
+    array = {static_cast<char*>(buffer.untyped_data()), 1,
+             mask ? Type::kU8 : decode_type(buffer.element_type()), true};
+    require(role <= kIndicesOrder ? array.type >= Type::kS32 : array.type <= Type::kS32 || mask,
             "an array of the wrong dtype");
     for (size_t axis = rank + 1; axis < shape.size(); ++axis) array.stride *= shape[axis];
     const int64_t rows = role == kFill ? 1 : shape[rank];
@@ -137,7 +140,8 @@ inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out
               (job.width == 1 && job.slot == Slot::kSegments && job[kOut].type == Type::kF32),
           "moments of anything but float32 scalars");
   require((job.op != Op::kRank && job.op != Op::kTop) ||
-              (job[kOut].type == Type::kS32 && job.slot == Slot::kSegments && !job[kIndices]),
+              (job[kOut].type == Type::kS32 && job.slot == Slot::kSegments && !job[kIndices] &&
+               (job[kProbe] || job.width == 1)),
           "a selection of anything but edges");
 
   call.examples = 1;

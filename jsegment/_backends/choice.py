@@ -212,6 +212,9 @@ def _needs_double(spec: Spec, shapes: Shapes) -> bool:
 def _missing_kernel(spec: Spec, shapes: Shapes, platform: Platform) -> str | None:
     if platform.name not in ("cpu", "cuda"):
         return "there are kernels only for cpu and cuda"
+    counted = shapes.table is not None and shapes.table.dtype == np.bool_ and spec.dtype == INT32
+    if counted and platform.name == "cpu" and spec.op is Op.sum:
+        shapes = shapes._replace(table=None)  # They count a mask as it is.
     if (dtype := _unsupported_dtype(spec, shapes)) is not None:
         return f"the kernels do not take {dtype}"
     if platform.name == "cuda":

@@ -45,6 +45,7 @@ class Op(enum.IntEnum):
     moments = 7
     # `depth` rows for each segment: the edges whose probes come first in that sort, or with
     # `reverse` the largest, where the earlier edge still wins a tie. Past the segment's end, -1.
+    # With no probe, all edges tie.
     top = 8
 
 

@@ -57,7 +57,7 @@ def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
 
     if spec.op is Op.rank and operands.probe is not None and operands.center is not None:
         return xla_ranks.ranked(operands.probe, jnp.where(live, ids, INT32_MAX), operands.center)
-    if spec.op is Op.top and operands.probe is not None:
+    if spec.op is Op.top:
         return xla_ranks.top(operands.probe, jnp.where(live, ids, INT32_MAX), spec)
     terms = _terms(spec, operands, ids, rows)
     # A scatter drops what is outside its own range. Given `live`, XLA would hold that in memory.

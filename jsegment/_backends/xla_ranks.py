@@ -19,16 +19,18 @@ def ranked(probe: Array, ids: Array, ranks: Array) -> Array:
     return _at_ranks(probe, ids, ranks[:, None], 0)
 
 
-def top(probe: Array, ids: Array, spec: Spec) -> Array:
-    size, features = spec.num_segments, probe.shape[1:]
+def top(probe: Array | None, ids: Array, spec: Spec) -> Array:
+    size, features = spec.num_segments, () if probe is None else probe.shape[1:]
     if 0 in (ids.shape[0], size, spec.depth):
         return jnp.full((size * spec.depth, *features), -1, np.int32)
+    ranks = lax.broadcasted_iota(np.int32, (size, spec.depth, *features), 1)
+    if probe is None:
+        return _at_ranks(None, ids, ranks, -1)
     keys = probe.astype(np.uint8 if probe.dtype == np.bool_ else accumulator(probe.dtype))
     if is_inexact(keys.dtype):
         keys = to_keys(Op.max, jnp.where(keys == 0, 0, keys))  # The two zeros tie.
     keys = ~keys if spec.reverse else keys
     if jax.export.is_symbolic_dim(spec.depth) or spec.depth > _FEW:
-        ranks = lax.broadcasted_iota(np.int32, (size, spec.depth, *features), 1)
         return _at_ranks(keys, ids, ranks, -1)
 
     groups, found = Groups(ids, size), []
@@ -42,11 +44,11 @@ def top(probe: Array, ids: Array, spec: Spec) -> Array:
     return jnp.where(rows == INT32_MAX, -1, rows)
 
 
-def _at_ranks(probe: Array, ids: Array, ranks: Array, missing: int) -> Array:
+def _at_ranks(probe: Array | None, ids: Array, ranks: Array, missing: int) -> Array:
     """The edges at `ranks`, which is `[segments, any number, ...]`, with those two axes joined."""
-    keys = jnp.broadcast_to(align(ids, probe), probe.shape)
-    position = lax.broadcasted_iota(np.int32, probe.shape, 0)
-    order = lax.sort((keys, probe, position), 0, num_keys=2)[2]
+    keys = [ids] if probe is None else [jnp.broadcast_to(align(ids, probe), probe.shape), probe]
+    position = lax.broadcasted_iota(np.int32, keys[0].shape, 0)
+    order = lax.sort((*keys, position), 0, num_keys=len(keys))[-1]
     counts = jax.ops.segment_sum(jnp.ones_like(ids), ids, ranks.shape[0])
     places = align(jnp.cumsum(counts, dtype=np.int32) - counts, ranks) + ranks
     edges = jnp.take_along_axis(order, lax.collapse(places, 0, 2), 0, mode="clip")

@@ -160,7 +160,7 @@ def _flattened(
         shape, rows = rows.shape, lax.collapse(rows, 0, row_axes)
         if mask is None:
             return formula(edges, rows, fill, plan.dtype)
-        if all(size == 1 for size in mask.shape[row_axes:]):
+        if rows.ndim > 1 and all(size == 1 for size in mask.shape[row_axes:]):
             kept = jnp.broadcast_to(mask.reshape(mask.shape[:row_axes]), shape[:row_axes])
             return formula(keeping(edges, kept.ravel()), rows, fill, plan.dtype)
         mask = jnp.broadcast_to(mask, shape).reshape(rows.shape)

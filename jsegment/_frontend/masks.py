@@ -55,6 +55,8 @@ def by_element(
     row_shaped: bool = False,
 ) -> Array:
     """Serves any formula: each column of each segment becomes a segment of scalars."""
+    if data.ndim == 1:
+        return formula(keeping(edges, mask), data, fill, dtype)
     (rows, *features), size = data.shape, edges.num_segments
     width = math.prod(features)
     data, mask = data.reshape(rows, width), mask.reshape(rows, width)
@@ -71,10 +73,8 @@ def by_element(
 
 def counts(edges: Edges, mask: Array) -> Array:
     """How many elements each column of each segment keeps."""
-    if isinstance(mask.shape[0], int) and mask.shape[0] <= 2**24 and edges.axis_name is None:
-        # The narrowest rows that the kernels read, whose float32 sums are exact so far.
-        return edges.reduce(np.dtype(np.float32), Terms(mask.astype(jnp.bfloat16)))
-    return edges.reduce(INT32, Terms(mask.astype(INT32)))
+    # The CUDA kernels do not read bools.
+    return edges.reduce(INT32, Terms(mask.astype(INT32) if edges.implementation else mask))
 
 
 def fill_empty(edges: Edges, result: Array, fill: Array | None, mask: Array) -> Array:

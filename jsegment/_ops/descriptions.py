@@ -48,6 +48,8 @@ class Reduction:
         self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype, mask: Array
     ) -> Array:
         """What the mask leaves out becomes the identity, and is not counted."""
+        if data.ndim == 1 and (self.ties or self.scale is not Scale.none or fill is not None):
+            return masks.by_element(self, edges, data, fill, dtype, mask)  # That counts for free.
         data = jnp.where(mask, data, identity(self.op, data.dtype))
         if self.ties:
             result = extreme(self.op, self.ties, dtype, edges, data, None, None, mask)

@@ -1,5 +1,7 @@
 """Picking rows out of segments: the best few, or all of them as a padded batch."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -87,7 +89,7 @@ def segment_to_dense(
     ids = read_ids(segment_ids, num_segments, validate, lambda s: check_rows(rows.shape, 0, s))
     length = _checked_length(ids, max_length, "max_length", validate)
     layout = Layout(0, ids.array.ndim, (ids.bound, length))
-    picks = run(_Sources(length), Graph(ids), ids.array, None, INT32, layout, options)
+    picks = run(_Top(length, None), Graph(ids), ids.array, None, INT32, layout, options)
     return run(_take_rows, Graph(Ids(picks, 0)), rows, fill, dtype, layout, options), picks >= 0
 
 
@@ -140,31 +142,17 @@ def _checked_length(ids: Ids, length: int | None, name: str, validate: Validate)
     return length
 
 
-def _places(edges: Edges, length: int) -> Array:
-    """Each row's place in the flattened batch, or -1."""
-    ids = narrow(edges.ids)
-    ranks = edges.scan(INT32, jnp.ones_like(ids), Op.cumsum, fill=length, exclusive=True)
-    return jnp.where(ranks < length, ids * length + ranks, -1)
-
-
 @pytree
 class _Top:
     k: int = static()
-    largest: bool = static()
+    largest: bool | None = static()  # `None` takes the first rows, whatever they hold.
 
     def __call__(self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:
-        spec = Spec(slot=Slot.segments, dtype=dtype, op=Op.top, reverse=self.largest, depth=self.k)
-        return edges.call(spec, Terms(probe=Probe(rows=lax.stop_gradient(data))), None)
-
-
-@pytree
-class _Sources:
-    length: int = static()
-
-    def __call__(self, edges: Edges, ids: Array, fill: Array | None, dtype: np.dtype) -> Array:
-        empty = jnp.full(edges.num_segments * self.length, -1, dtype)
-        numbers, places = lax.iota(dtype, ids.shape[0]), _places(edges, self.length)
-        return empty.at[places].set(numbers, mode="drop", wrap_negative_indices=False)
+        spec = Spec(
+            slot=Slot.segments, dtype=dtype, op=Op.top, reverse=bool(self.largest), depth=self.k
+        )
+        probe = None if self.largest is None else lax.stop_gradient(data)
+        return edges.call(spec, Terms(probe=Probe(rows=probe)), None)
 
 
 @pytree
@@ -172,8 +160,10 @@ class _FromDense:
     length: int = static()
 
     def __call__(self, edges: Edges, dense: Array, fill: Array | None, dtype: np.dtype) -> Array:
-        places = Edges(_places(edges, self.length), 0, implementation=edges.implementation)
-        return _take_rows(places, dense, fill, dtype)
+        ids, length = narrow(edges.ids), self.length
+        ranks = edges.scan(INT32, jnp.ones_like(ids), Op.cumsum, fill=length, exclusive=True)
+        places = jnp.where(ranks < length, ids * length + ranks, -1)
+        return _take_rows(dataclasses.replace(edges, ids=places), dense, fill, dtype)
 
 
 def _take_rows(picks: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:

@@ -20,10 +20,10 @@ def _fault(spec: Spec, operands: Shapes) -> str | None:
     if spec.op is Op.moments:
         scalars = operands.probe is not None and math.prod(spec.features(operands)) == 1
         return None if scalars and spec.dtype == np.float32 else "moments are of float32 scalars"
-    probed = spec.op in (Op.rank, Op.top) or spec.factor not in (Factor.none, Factor.first)
-    if probed != ("probe" in present):
+    probed = spec.op is Op.rank or spec.factor not in (Factor.none, Factor.first)
+    if probed != ("probe" in present) and spec.op is not Op.top:
         return "the probe does not suit the factor"
-    if (spec.op is Op.rank or spec.factor is not Factor.none) != ("center" in present):
+    if (probed or spec.factor is Factor.first) != ("center" in present):
         return "the center does not suit the factor"
     if spec.scale is not Scale.none and not (spec.op is Op.sum and spec.reduces(operands)):
         return "only a sum over several edges has a scale"

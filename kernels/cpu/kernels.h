@@ -40,4 +40,8 @@ void scalar_moments(const Job& job, Pool& pool);
 template <class A>
 void select_ranks(const Job& job, Pool& pool);
 
+// Op::kTop, with a probe of at most 32 bits or with none. Each edge costs as much as the depth.
+template <class A>
+void stream_top(const Job& job, Pool& pool);
+
 }  // namespace jsegment

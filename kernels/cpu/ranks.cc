@@ -52,32 +52,15 @@ int32_t edge_at_rank(Item<A>* items, int64_t count, int64_t rank) {
   return items[rank].edge;
 }
 
-// Moves the first `depth` items to the front, in order. They come in the order of their edges.
-template <class A, class Before>
-void bring_forward(Item<A>* items, int64_t count, int64_t depth, const Before& before) {
-  if (depth > kDeepestInsertion) {
-    const auto stably = [&](const Item<A>& a, const Item<A>& b) {
-      return before(a.value, b.value) || (!before(b.value, a.value) && a.edge < b.edge);
-    };
-    return std::partial_sort(items, items + depth, items + count, stably);
-  }
-  for (int64_t i = 1; i < count; ++i) {
-    const Item<A> item = items[i];
-    int64_t place = std::min(i, depth);
-    for (; place > 0 && before(item.value, items[place - 1].value); --place) {
-      items[place] = items[place - 1];
-    }
-    items[place] = item;
-  }
-}
-
 template <class A>
 void write_top(const Job& job, Item<A>* items, int64_t count, int32_t* out) {
   const int64_t depth = std::min(job.depth, count);
   if (job.reverse) {
-    bring_forward(items, count, depth, [](A a, A b) { return !(a <= b) & (b == b); });
+    std::partial_sort(items, items + depth, items + count, [](const Item<A>& a, const Item<A>& b) {
+      return Item<A>{b.value, a.edge} < Item<A>{a.value, b.edge};
+    });
   } else {
-    bring_forward(items, count, depth, [](A a, A b) { return !(a >= b) & (a == a); });
+    std::partial_sort(items, items + depth, items + count);
   }
   for (int64_t i = 0; i < job.depth; ++i)
     out[i * job[kOut].stride] = i < depth ? items[i].edge : -1;

@@ -81,6 +81,15 @@ template <class A>
 const A* fetch(const Array& array, Index rows, int size, int64_t width, A* buffer) {
   if (const A* direct = in_place<A>(array, rows, width)) return direct;
   const int64_t stride = array.stride;
+  if (array.type == Type::kU8) {  // A mask.
+    const bool dense = rows.consecutive && stride == width;
+    for (int64_t i = 0, length = dense ? size * width : width; i < (dense ? 1 : size); ++i) {
+      const uint8_t* from = array.as<uint8_t>() + rows[i] * stride;
+#pragma omp simd
+      for (int64_t c = 0; c < length; ++c) buffer[i * width + c] = from[c];
+    }
+    return buffer;
+  }
   with_any_stored<A>(array.type, [=](auto stored) {
     using T = decltype(stored);
     const T* from = array.as<T>() + rows.first * stride;

@@ -50,6 +50,10 @@ template <class A>
 void run_unordered(const Job& job, const Job& ordered, Pool& pool) {
   if (job.op == Op::kMoments) return scalar_moments(job, pool);
   if (job.op == Op::kCumsum || job.op == Op::kOthers) return scan_rows<A>(job, pool);
+  if constexpr (sizeof(A) == 4) {
+    if (job.op == Op::kTop && (!job[kProbe] || job.depth <= kDeepestStream))
+      return stream_top<A>(job, pool);
+  }
   if (job.op == Op::kRank || job.op == Op::kTop) return select_ranks<A>(job, pool);
   if (job.reduces()) return reduce<A>(job, ordered, pool);
   if (job.slot == Slot::kWeights && job.head_width > 1) return dot_rows<A>(job, pool);

@@ -89,8 +89,8 @@ constexpr int64_t kLargeJob = 16 * kTaskElements, kJobsPerThread = 4;
 constexpr int64_t kTasksPerThread = 8, kFewestTaskEdges = 16;
 // A comparison in a selection, or a division, costs about as much as this many additions.
 constexpr int64_t kSelectionCost = 16;
-// To keep up to this many best items in order, shifting them costs less than a heap.
-constexpr int64_t kDeepestInsertion = 32;
+// Up to this many best items, to pass each item by them all costs less than to sort the edges.
+constexpr int64_t kDeepestStream = 16;
 
 // ---- Sorted edges
 

@@ -63,7 +63,8 @@ inline void configure_reduction(Config& config, const Call& call, int capability
 inline Config configure(const Call& call, int capability) {
   const Job& job = call.first;
   // jsegment/_backends/cuda.py refuses these first.
-  if (job.op > Op::kMin || call.batch_rank > kMostBatchAxes || job.width > INT32_MAX) {
+  if (job.op > Op::kMin || call.batch_rank > kMostBatchAxes || job.width > INT32_MAX ||
+      job[kTable].type == Type::kU8) {
     throw std::invalid_argument("jsegment has no CUDA kernel for this call");
   }
   Config config{};

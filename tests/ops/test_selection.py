@@ -38,6 +38,7 @@ def test_a_mask_is_padding_for_its_column(name):
     loop = oracle.reduce if name in KINDS else oracle.family
     expected = np.stack([loop(name, x[:, c], columns[:, c], SIZE, 7) for c in range(3)], 1)
     assert_close(function(x, IDS, where=MASK), expected)
+    assert_close(function(x[:, 1], IDS, where=MASK[:, 1]), expected[:, 1])
     if not name.startswith("arg"):
         forms = (
             lambda x: function(x, IDS, where=MASK),
@@ -97,7 +98,7 @@ def top_rows(x, ids, k, largest):
 
 
 @pytest.mark.parametrize("largest", [True, False])
-@pytest.mark.parametrize("k", [1, 4, 5, 32, 33, 60])
+@pytest.mark.parametrize("k", [4, 5, 16, 17, 60])
 def test_top_k(k, largest, implementation):
     x = normal(ROWS, 18).round()
     x[::7, 0], x[::2, 1], x[1::2, 1], x[:, 2] = np.nan, np.inf, -np.inf, -np.inf
@@ -110,10 +111,23 @@ def test_top_k(k, largest, implementation):
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint8, jnp.bfloat16, bool])
 def test_top_k_of_other_dtypes(dtype):
-    x = (normal(ROWS, 2) * 9).astype(np.int32).astype(dtype)
-    values, rows = segment_top_k(x, IDS, SIZE, k=3)
+    x = (normal(ROWS, 1) * 9).astype(np.int32).astype(dtype)
+    values, rows = segment_top_k(x[:, 0], IDS, SIZE, k=3)
     assert values.dtype == dtype
-    np.testing.assert_array_equal(rows, top_rows(x, IDS, 3, True))
+    np.testing.assert_array_equal(rows, top_rows(x, IDS, 3, True)[..., 0])
+
+
+@pytest.mark.parametrize("width", [1, 19, 600])
+def test_selections_that_threads_share(width):
+    rows = 150_000 // width
+    x, ids = normal(rows, width), random_ids(rows, SIZE, padding=0.1)
+    dense, _ = segment_to_dense(x, ids, fill_value=-np.inf)
+    assert_close(segment_top_k(x, ids, k=3)[0], -np.sort(-np.asarray(dense), 1)[:, :3])
+    assert_close(segment_from_dense(dense, ids), x * (ids >= 0)[:, None])
+    expected = oracle.reduce("sum", x * (x > 0), ids, SIZE) / oracle.reduce(
+        "sum", 1 * (x > 0), ids, SIZE
+    ).clip(1)
+    assert_close(jsegment.unsorted_segment_mean(x, ids, where=x > 0), expected)
 
 
 def test_top_k_under_vmap_and_grad():
