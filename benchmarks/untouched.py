@@ -106,7 +106,7 @@ def steps(loss: Callable[..., Array], outside: bool) -> dict[str, Callable[..., 
     return {OURS: ours, BASELINE: jax.grad(loss)}
 
 
-def _order(outside: bool) -> str:
+def order(outside: bool) -> str:
     return "accelerate(grad)" if outside else "grad(accelerate)"
 
 
@@ -116,7 +116,7 @@ def case(name: str, outside: bool, depth: int = 1) -> Case:
         forms = steps(loss_of(LAYERS[name]), outside)
         return Job({key: jitted(step, *given) for key, step in forms.items()}, tolerance=1e-2)
 
-    return Case(f"{name}{' × 2' * (depth == 2)}, tolokers × 64, {_order(outside)}", build)
+    return Case(f"{name}{' × 2' * (depth == 2)}, tolokers × 64, {order(outside)}", build)
 
 
 def forces_case(outside: bool, atoms: int = 10_000) -> Case:
@@ -131,7 +131,7 @@ def forces_case(outside: bool, atoms: int = 10_000) -> Case:
         forms = steps(functools.partial(energy, neighbor=lists.allocate(positions)), outside)
         return Job({key: jitted(step, positions) for key, step in forms.items()})
 
-    return Case(f"jax-md forces, {inputs.short(atoms)} atoms, {_order(outside)}", build)
+    return Case(f"jax-md forces, {inputs.short(atoms)} atoms, {order(outside)}", build)
 
 
 def main_cases() -> Iterator[Case]:

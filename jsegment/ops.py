@@ -3,6 +3,10 @@
 The signatures and the results are JAX's, up to rounding. Ids may come in any order, and rows whose
 ids are out of range are dropped. Sums lose less accuracy than JAX's, and a product has a gradient.
 `bucket_size` and `unique_indices` change nothing.
+
+Examples:
+    >>> jsegment.ops.segment_sum(jnp.arange(4), jnp.array([1, 0, 1, 9]), 2).tolist()
+    [1, 2]
 """
 
 from collections.abc import Callable
@@ -35,12 +39,7 @@ def segment_sum(
     mode: _Mode = None,
     out_sharding: OutSharding = None,
 ) -> Array:
-    """`jax.ops.segment_sum`.
-
-    Examples:
-        >>> jsegment.ops.segment_sum(jnp.arange(4), jnp.array([1, 0, 1, 9]), 2).tolist()
-        [1, 2]
-    """
+    """`jax.ops.segment_sum`."""
     hints = indices_are_sorted, unique_indices, bucket_size
     return _reduce(Op.sum, data, segment_ids, num_segments, hints, mode, out_sharding)
 

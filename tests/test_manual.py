@@ -14,7 +14,7 @@ def test_the_api_page_has_every_public_name():
         if not name.startswith("_") and not inspect.ismodule(value)
     }
     listed = re.findall(r"^::: jsegment\.(\w+)$", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
-    assert public == set(jsegment.__all__) == set(listed)
+    assert public | {"ops"} == set(jsegment.__all__) == set(listed)
 
 
 def test_every_public_name_has_an_example():

@@ -8,6 +8,7 @@ from benchmarks.programs.cases import Extra, cases
 from benchmarks.programs.weight import Weight, weigh
 
 MARGIN = 1.1
+FAR_LESS = 0.7  # A program that moves at most this share of the bytes may have more scatters.
 # XLA pads and aligns its buffers, so programs that hold nothing still report a little.
 PADDING = 2**12
 HEADER = (
@@ -19,7 +20,8 @@ HEADER = (
 def faults(ours: Weight, plain: Weight, extra: Extra | None = None) -> list[str]:
     found = {
         "float64": ours.float64,
-        "scatters": ours.scatters > plain.scatters + min(ours.id_scatters, 1),
+        "scatters": ours.scatters > plain.scatters + min(ours.id_scatters, 1)
+        and ours.moved > FAR_LESS * plain.moved,
         "moved": ours.moved > MARGIN * plain.moved + (extra.moved if extra else 0),
         "held": ours.held > MARGIN * plain.held + (extra.held if extra else 0) + PADDING,
     }
@@ -39,9 +41,8 @@ def main() -> None:
         ours, plain = (weigh(function, *case.shapes) for function in (case.ours, case.plain))
         found = faults(ours, plain, case.extra)
         if case.share_held:  # Blocks compute their messages twice, so only memory is compared.
-            found = ["held"] * (ours.held > case.share_held * plain.held) + [
-                "float64"
-            ] * ours.float64
+            found = ["float64"] * ours.float64
+            found += ["held"] * (ours.held > case.share_held * plain.held)
         verdict = f"**FAILS**: {', '.join(found)}" if found else ""
         if case.extra and not found and (excused := faults(ours, plain)):
             verdict = f"{', '.join(excused)}: {case.extra.reason}"

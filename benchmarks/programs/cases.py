@@ -5,13 +5,14 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 from jax import Array
 
 import jsegment
-from benchmarks import inputs
+from benchmarks import inputs, untouched
 from benchmarks import layers as layer_jobs
 from benchmarks.family import Obvious
 from benchmarks.inputs import K, M
@@ -106,6 +107,18 @@ def _jobs(rows: int, segments: int, width: int, ordered: bool) -> Iterator[Case]
         )
         softmax = dataclasses.replace(softmax, gradient_extra=again)
     yield softmax
+    for op in ("sum", "max"):
+        stand_in = functools.partial(
+            getattr(jsegment.ops, f"segment_{op}"), indices_are_sorted=ordered
+        )
+        if rows > M:
+            yield case(
+                f"ops.segment_{op}",
+                stand_in,
+                lambda ops, x, op=op: getattr(ops, op)(x),
+                data,
+                extra=None,
+            )
     yield case(
         "gather and sum", jsegment.gather_reduce, lambda ops, t, j: ops.sum(t[j]), table, ids
     )
@@ -138,6 +151,22 @@ def _layers(edges: int, nodes: int, width: int) -> Iterator[Case]:
         )
 
 
+def _untouched(edges: int, nodes: int, width: int) -> Iterator[Case]:
+    """What `accelerate` gives if it is traced on CPU and compiled for a GPU."""
+    # This environment has no kernels, and without them it would change nothing.
+    mock.patch("jsegment._programs.accelerate.serves_default_device", lambda: True).start()
+    few = untouched.arguments(inputs.random_graph(2, 1), width, 1)
+    parameters, graph = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), few)
+    ends = jax.ShapeDtypeStruct((edges,), np.int32)
+    graph = graph._replace(
+        nodes=_floats(nodes, width), edges=_floats(edges), senders=ends, receivers=ends
+    )
+    for name, outside in itertools.product(list(untouched.LAYERS)[:-1], (False, True)):
+        steps = untouched.steps(untouched.loss_of(untouched.LAYERS[name]), outside)
+        title = f"{name}, {inputs.size(edges, nodes, width)}, {untouched.order(outside)}"
+        yield Case(title, *steps.values(), (parameters, graph))
+
+
 def cases() -> Iterator[Case]:
     sizes = [(4 * M, 250 * K, 72), (4 * M, 250 * K, 1), (M, 100 * K, 4), (10 * K, 2 * K, 64)]
     sizes += [(4 * M, 256, 72), (4 * M, 256, 1)]
@@ -147,3 +176,4 @@ def cases() -> Iterator[Case]:
             yield case.with_gradient()
     yield from _layers(5 * M, 250 * K, 72)
     yield from _layers(10 * K, 2 * K, 64)
+    yield from _untouched(4 * M, 250 * K, 72)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from jsegment._backends import xla_ranks, xla_scans, xla_scatter
 from jsegment._backends.protocol import Lowered
-from jsegment._backends.spec import Factor, Op, Operands, Shapes, Slot, Spec
+from jsegment._backends.spec import BY_COLUMN, Factor, Op, Operands, Shapes, Slot, Spec
 from jsegment._backends.xla_scatter import Groups, align
 from jsegment._dtypes import INT32_MAX, accumulator, x64_enabled
 
@@ -46,6 +46,10 @@ def each_example(
 def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
     if spec.batch_rank:
         return each_example(evaluate, spec, operands)
+    if operands.indices is not None and operands.probe is not None:
+        # XLA would share the gathered probe between a value and its gradient, and so hold it.
+        tables = {role: x for role, x in operands.present().items() if role in BY_COLUMN}
+        operands = Operands(**operands.present() | lax.optimization_barrier(tables))
     ids = narrow(operands.ids)
     rows = None if operands.indices is None else narrow(operands.indices)
     clamps = spec.clamps()
@@ -128,7 +132,7 @@ def _terms(spec: Spec, operands: Operands[Array], ids: Array, rows: Array | None
         return terms
 
     center = _take(operands.center, ids)
-    position = jax.lax.broadcasted_iota(np.int32, shape, 0)
+    position = lax.broadcasted_iota(np.int32, shape, 0)
     if operands.probe is None:  # Factor.first
         return jnp.where(position == center, terms, 0)
     x = _weigh(_take(operands.probe, rows).astype(center.dtype), operands.probe_weights)

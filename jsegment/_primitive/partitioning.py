@@ -75,13 +75,18 @@ def _partitioned(spec: Spec, operands: Operands[Array]) -> Array:
         partial = bind(own, Operands.named(roles, arrays))
         return lax.psum(partial, axes).astype(spec.dtype) if axes else partial
 
+    def share(axes: tuple[str, ...], *arrays: Array) -> Array:
+        # Under an explicit mesh, JAX would mark shardings in code that XLA has already split.
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            return local(axes, *arrays)
+
     def partition(
         mesh: Mesh, given: Sequence[jax.ShapeDtypeStruct], result: jax.ShapeDtypeStruct
     ) -> tuple[Mesh, Callable[..., Array], NamedSharding, tuple[NamedSharding, ...]]:
         split = _splits(mesh, letters, (*given, result))
         *inputs, output = (NamedSharding(mesh, jax.P(*map(split.get, each))) for each in letters)
         axes = tuple(axis for letter in summed for axis in split.get(letter, ()))
-        return mesh, functools.partial(local, axes), output, tuple(inputs)
+        return mesh, functools.partial(share, axes), output, tuple(inputs)
 
     function = custom_partitioning(lambda *arrays: local((), *arrays))
     *inputs, output = map(" ".join, letters)

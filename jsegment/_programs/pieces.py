@@ -95,9 +95,24 @@ def _extended(rows: Rows, table: Array, index: Array) -> tuple[Array, Array]:
         extra = jnp.full_like(table, rows.fill or 0, shape=(1, *table.shape[1:]))
         return jnp.concatenate([table, extra]), jnp.where((index < 0) | (index > size), size, index)
     # These have the values of the last and the first row, but pass no gradient on to them.
-    beyond = jnp.where(lax.iota(np.int32, 2) == 0, size, -1)
-    extra = table.at[beyond].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return jnp.concatenate([table, extra]), jnp.where(index < 0, size + 1, jnp.minimum(index, size))
+    extra = table.at[_beyond(size)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.concatenate([table, extra]), with_ends(index, size=size)
+
+
+def _beyond(size: int) -> Array:
+    return jnp.where(lax.iota(np.int32, 2) == 0, size, -1)
+
+
+def with_ends(index: Array, *, size: int) -> Array:
+    """Sends what is too high to one more row, and what is negative to another."""
+    return jnp.where(index < 0, size + 1, jnp.minimum(narrow(index), size))
+
+
+def without_ends(totals: Array, *, axis: int) -> Array:
+    """Drops those two rows as the scatter would have, whose transpose clamps."""
+    kept, ends = jnp.split(totals, [totals.shape[axis] - 2], axis)
+    places = kept.at[(*[slice(None)] * axis, _beyond(kept.shape[axis]))]
+    return places.add(ends, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _readable(rows: Rows, table: Array, index: Array) -> tuple[Array, Array]:

@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from jsegment._backends.choice import ROWS_FOR_A_COPY, is_small, worth_replacing
 from jsegment._backends.spec import Op
@@ -61,7 +62,7 @@ def _scatter(known: Forms, equation: JaxprEqn) -> Node | PassedOver:
     if not worth_replacing(shape_of(updates), axis, to.bound * (1 if fresh else ROWS_FOR_A_COPY)):
         return PassedOver.sparse
     if op is Op.sum:
-        total = _Sums(known, to).of(updates, axis).value
+        total = _sum(known, to, updates, axis)
         return total if fresh else call(pieces.added, start, total)
     if not fresh or to.mode is not lax.GatherScatterMode.FILL_OR_DROP:
         return PassedOver.extreme
@@ -70,9 +71,20 @@ def _scatter(known: Forms, equation: JaxprEqn) -> Node | PassedOver:
     return call(pieces.scattered, to, *given, axis=axis, op=op)
 
 
+def _sum(known: Forms, to: Index, updates: Atom, axis: int) -> Node:
+    found = _Sums(known, to).of(updates, axis)
+    if not found.scaled or to.mode is not lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+        return found.value
+    # In this mode, rows out of range add nothing, and yet give what multiplies them a gradient.
+    index = call(pieces.with_ends, to.array, size=to.bound)
+    wider = Index(index, to.bound + 2, to.mode, to.batch)
+    return call(pieces.without_ends, _Sums(known, wider).of(updates, axis).value, axis=axis)
+
+
 class _Sum(NamedTuple):
     value: Node
     held: int  # How many elements it reads from arrays with a row for each edge.
+    scaled: bool  # Whether a variable that multiplied the rows now multiplies their sum.
 
 
 class _Sums:
@@ -102,7 +114,8 @@ class _Sums:
             total = call(pieces.multiplied, total, *shared)
         result = (*shape[:axis], self._to.bound, *shape[axis + 1 :])
         held = pieces.joint([each.shape for each in own]) + shape[axis]
-        return _Sum(call(pieces.shaped, total, shape=result, dtype=dtype), held)
+        scaled = any(isinstance(x, Var) for x in jax.tree.leaves(shared))
+        return _Sum(call(pieces.shaped, total, shape=result, dtype=dtype), held, scaled)
 
     def _earlier(self, atom: Atom, axis: int, depth: int) -> _Sum | None:
         equation = self._known.maker(atom)
@@ -111,11 +124,12 @@ class _Sums:
         # Only gradients are summed apart: the two sides of a user's `a - b` may nearly cancel.
         if equation.primitive.name == "add_any":
             a, b = (self.of(each, axis, depth) for each in equation.invars)
-            return _Sum(call(pieces.added, a.value, b.value), a.held + b.held)
+            return _Sum(call(pieces.added, a.value, b.value), a.held + b.held, a.scaled or b.scaled)
         for source, before, op in self._row_ops(equation, atom):
             if op and op.axis == axis:
                 inner = self.of(source, before, depth)
-                return _Sum(op.apply(inner.value), inner.held)
+                scaled = inner.scaled or equation.primitive.name == "dot_general"
+                return _Sum(op.apply(inner.value), inner.held, scaled)
         return None
 
     def _row_ops(self, equation: JaxprEqn, atom: Atom) -> list[tuple[Atom, int, RowOp | None]]:
@@ -159,7 +173,7 @@ def _reduced(known: Forms, factors: list[Factor], like: Atom, axes: Shape) -> No
     if rows is None:
         return None
     if axis in axes:
-        row, held = _Sums(known, pieces.whole(rows)).of_product(factors, shape, dtype, axis)
+        row, held, _ = _Sums(known, pieces.whole(rows)).of_product(factors, shape, dtype, axis)
         narrower = others and 2 * held < math.prod(shape)
         return call(jnp.sum, row, axis=axes) if narrower else None
     kept = len(shape) - len(axes)

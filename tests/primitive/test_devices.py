@@ -176,7 +176,7 @@ def test_second_derivative_in_shard_map():
 @KERNELS
 def test_the_kernels_run_inside_shard_map():
     function = with_gradient(spanning(plain("max"), P("x"), P()))
-    program = lowered(function, DATA, IDS)
+    program = lowered(function, normal(4000, WIDTH), random_ids(4000, SEGMENTS))
     assert "custom_call @jsegment_" in program
     assert "stablehlo.scatter" not in program
 
@@ -207,8 +207,8 @@ def test_sharded_edges_of_a_gather_stay_on_their_devices():
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("split", [P("x"), P(None, "x"), P()], ids=["rows", "width", "nothing"])
 def test_the_kernels_run_under_plain_jit(split, axis_type):
-    ids, indices = (random_ids(2000, 9, seed=seed, padding=0.1) for seed in (0, 1))
-    x, table = normal(2000, 8), normal(9, 8, seed=1)
+    ids, indices = (random_ids(2400, 9, seed=seed, padding=0.1) for seed in (0, 1))
+    x, table = normal(2400, 8), normal(9, 8, seed=1)
 
     def function(operands, indices, ids):
         x, table, weights = operands

@@ -54,6 +54,12 @@ def everything(x, ids):
         "edge_reduce": jsegment.edge_reduce(
             lambda s, t, e: s, ids, ids, SEGMENTS, sources=x["reduce"], block_size=64
         ),
+        "segment_top_k": jsegment.segment_top_k(x["top"], ids, SEGMENTS, k=2, fill_value=0)[0],
+        "segment_to_dense": jsegment.segment_to_dense(x["to"], ids, SEGMENTS, max_length=5)[0],
+        "segment_from_dense": jsegment.segment_from_dense(x["from"], ids),
+        "where": jsegment.segment_var(x["where"], ids, SEGMENTS, where=x["where"] > 1),
+        "ops": jsegment.ops.segment_max(x["ops"], ids, SEGMENTS - 1),
+        "accelerate": jsegment.accelerate(lambda x: x.at[ids].add(x))(x["accelerate"]),
         "Segments": [
             prepared.order,
             Segments.from_lengths(counts, rows).ids,
@@ -63,22 +69,9 @@ def everything(x, ids):
 
 
 def copies(x):
-    return dict.fromkeys(
-        [
-            *REDUCERS,
-            "segment_gather",
-            "segment_quantile",
-            "table",
-            "weights",
-            "bags",
-            "dot",
-            "attention",
-            "matmul",
-            "map",
-            "reduce",
-        ],
-        x,
-    )
+    others = "segment_gather segment_quantile table weights bags dot attention matmul map reduce"
+    others += " top to from where ops accelerate"
+    return dict.fromkeys([*REDUCERS, *others.split()], x)
 
 
 def exported(function, rows, wrap=lambda x: x, platforms=PLATFORMS):

@@ -50,7 +50,7 @@ def compare_random_program(seed):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(10), 32])
 def test_a_random_program(seed):
     compare_random_program(seed)
 

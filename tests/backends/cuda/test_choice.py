@@ -153,7 +153,7 @@ def test_under_determinism_the_default_keeps_clear_of_float_atomics(monkeypatch)
 @pytest.mark.usefixtures("loaded")
 @pytest.mark.parametrize("function", [jsegment.segment_cumsum, jsegment.segment_median])
 def test_native_refuses_ops_with_no_kernel(function):
-    with pytest.raises(NotImplementedError, match="no kernel on cuda: cumsum, median"):
+    with pytest.raises(NotImplementedError, match="no kernel on cuda: scans and selections"):
         for_cuda(bound(function, "native"))
 
 
