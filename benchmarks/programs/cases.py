@@ -154,7 +154,7 @@ def _layers(edges: int, nodes: int, width: int) -> Iterator[Case]:
 def _untouched(edges: int, nodes: int, width: int) -> Iterator[Case]:
     """What `accelerate` gives if it is traced on CPU and compiled for a GPU."""
     # This environment has no kernels, and without them it would change nothing.
-    mock.patch("jsegment._programs.accelerate.serves_default_device", lambda: True).start()
+    mock.patch("jsegment._programs.accelerate.serves_default_device", return_value=True).start()
     few = untouched.arguments(inputs.random_graph(2, 1), width, 1)
     parameters, graph = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), few)
     ends = jax.ShapeDtypeStruct((edges,), np.int32)

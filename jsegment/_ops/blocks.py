@@ -1,9 +1,9 @@
-"""Runs a message function over blocks of edges, in a loop that JAX differentiates."""
+"""Runs a message function over blocks of edges, so that nothing holds all the messages."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,9 @@ from jsegment._ops.descriptions import Reduction
 from jsegment._primitive import collectives
 from jsegment._primitive.core import varying_alike
 from jsegment._primitive.edges import Edges, Probe, Terms
+from jsegment._primitive.loops import PyTree, over_blocks
 
-PyTree = Any  # JAX has no type for one.
 Message = Callable[[PyTree, PyTree, PyTree], PyTree]
-Step = Callable[[PyTree, Array, Edges, PyTree], tuple[PyTree, PyTree]]
 _SAMPLE = 1009  # Rows that `fn` is first traced on. It is prime, and unlikely to be a width.
 
 
@@ -93,30 +92,35 @@ class Messages(NamedTuple):
     def all(self) -> PyTree:
         return self.run(self.graph.ids, self.picks, self.inputs, looped=False)
 
-    def fold(self, size: int, step: Step, start: PyTree) -> tuple[PyTree, PyTree]:
-        """Scans `step(total, first edge, edges, messages)` over blocks of at most `size`."""
+    def blocks(self, size: int) -> tuple[Inputs, "Block"]:
+        """The tables, and a stack of blocks of at most `size` edges. Padding fills the last."""
         (edges,) = self.graph.ids.shape
         count = -(-edges // size)
         size = -(-edges // count)
         extra = (0, count * size - edges)
         ids = jnp.pad(self.graph.ids, extra, constant_values=-1).reshape(count, size)
         picks = jax.tree.map(lambda x: jnp.pad(x, extra, "edge").reshape(ids.shape), self.picks)
-        # The blocks' gradients must be added before they are rounded. The copy keeps XLA from
-        # joining the two ends' rows, where both have one table, to scatter them at once.
-        wide = jax.tree.map(lambda x: jnp.array(x, accumulator(x.dtype)), self.inputs[:2])
-        tables = Inputs(wide[0], wide[1], self.inputs.edges)
+        # The blocks' gradients must be added before they are rounded.
+        wide = jax.tree.map(lambda x: x.astype(accumulator(x.dtype)), self.inputs[:2])
+        own = Edges(ids, self.graph.num_segments, implementation=self.graph.implementation)
+        first = lax.iota(np.int32, count) * size
+        return Inputs(wide[0], wide[1], self.inputs.edges), Block(first, own, picks)
 
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def body(total: PyTree, own: tuple[Array, Array, Inputs]) -> tuple[PyTree, PyTree]:
-            first, ids, picks = own
-            block = Edges(ids, self.graph.num_segments, implementation=self.graph.implementation)
-            return step(total, first, block, self.run(ids, picks, tables, looped=True))
+    def loop(
+        self, size: int, step: Callable[["Block", PyTree], PyTree], stacks: bool = False
+    ) -> PyTree:
+        """Sums or stacks `step(block, its messages)`."""
 
-        like = self.graph.ids, *jax.tree.leaves(self.inputs)
-        varied = {axis for x in jax.tree.leaves(self.results) for axis in _varying(x)}
-        varied |= {axis for x in like for axis in jax.typeof(x).manual_axis_type.varying}
-        start = jax.tree.map(lambda x: varying_alike([x], varied)[0], start)
-        return lax.scan(body, start, (lax.iota(np.int32, count) * size, ids, picks))
+        def body(tables: Inputs, block: Block) -> PyTree:
+            return step(block, self.run(block.edges.ids, block.picks, tables, looped=True))
+
+        return over_blocks(body, *self.blocks(size), stacks=stacks)
+
+
+class Block(NamedTuple):
+    first: Array  # The number of its first edge.
+    edges: Edges
+    picks: Inputs
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -192,12 +196,12 @@ def mapped(
             align(ids >= 0, rows), rows, lax.stop_gradient(jnp.asarray(fill(rows.dtype)))
         )
 
-    def step(_: None, first: Array, block: Edges, rows: PyTree) -> tuple[None, PyTree]:
-        return None, jax.tree.map(functools.partial(filled, block.ids), rows)
+    def step(block: Block, rows: PyTree) -> PyTree:
+        return jax.tree.map(functools.partial(filled, block.edges.ids), rows)
 
     if size is None:
         return jax.tree.map(functools.partial(filled, ids), messages.all())
-    blocks = messages.fold(size, step, None)[1]
+    blocks = messages.loop(size, step, stacks=True)
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[: ids.shape[0]], blocks)
 
 
@@ -217,14 +221,10 @@ def reduced(
             tree, map(functools.partial(reduction, graph), rows, fills, dtypes)
         )
 
-    empty = [
-        jnp.zeros((graph.num_segments, *result.shape[1:]), accumulator(dtype))
-        for result, dtype in zip(types, dtypes, strict=True)
-    ]
     if reduction.ties:
-        totals = _extremes(reduction.op, messages, size, empty)
+        totals = _extremes(reduction.op, messages, size)
     else:
-        totals = _sums(messages, size, empty)
+        totals = _sums(messages, size, list(map(accumulator, dtypes)))
         if reduction.scale is not Scale.none:
             totals = [scaled(total, graph.counts(), reduction.scale) for total in totals]
     results = (total.astype(dtype) for total, dtype in zip(totals, dtypes, strict=True))
@@ -235,14 +235,12 @@ def _joined(op: Op, graph: Edges, total: Array) -> Array:
     return total if graph.axis_name is None else collectives.join(op, total, graph.axis_name)
 
 
-def _sums(messages: Messages, size: int, empty: list[Array]) -> list[Array]:
-    def step(totals: list[Array], first: Array, block: Edges, rows: PyTree) -> PyTree:
-        pairs = zip(totals, jax.tree.leaves(rows), strict=True)
-        return [
-            total + block.reduce(total.dtype, Terms(x.astype(total.dtype))) for total, x in pairs
-        ], None
+def _sums(messages: Messages, size: int, dtypes: list[np.dtype]) -> list[Array]:
+    def step(block: Block, rows: PyTree) -> list[Array]:
+        pairs = zip(dtypes, jax.tree.leaves(rows), strict=True)
+        return [block.edges.reduce(dtype, Terms(x.astype(dtype))) for dtype, x in pairs]
 
-    return [_joined(Op.sum, messages.graph, x) for x in messages.fold(size, step, empty)[0]]
+    return [_joined(Op.sum, messages.graph, x) for x in messages.loop(size, step)]
 
 
 class _Winner(NamedTuple):
@@ -250,53 +248,59 @@ class _Winner(NamedTuple):
     edge: Array  # The first that has it, or -1.
 
 
-def _extremes(op: Op, messages: Messages, size: int, empty: list[Array]) -> list[Array]:
-    """One pass finds them. Another, which only a derivative needs, averages the rows that tie."""
-    graph = messages.graph
+def _winners(op: Op, messages: Messages, size: int) -> list[_Winner]:
+    """Each device's own extremes, with no derivative."""
+    tables, blocks = messages.blocks(size)
 
-    def compete(best: _Winner, first: Array, block: Edges, rows: Array) -> _Winner:
+    def start(result: jax.ShapeDtypeStruct) -> _Winner:
+        shape, dtype = (messages.graph.num_segments, *result.shape[1:]), accumulator(result.dtype)
+        arrays = [jnp.full(shape, identity(op, dtype)), jnp.full(shape, -1, INT32)]
+        return _Winner(
+            *varying_alike(arrays, _varying(result) | _varying(jax.typeof(blocks.edges.ids)))
+        )
+
+    def compete(block: Block, best: _Winner, rows: Array) -> _Winner:
         rows = lax.stop_gradient(rows).astype(best.value.dtype)
-        value = block.reduce(rows.dtype, Terms(rows), op)
-        edge = block.first(Terms(probe=Probe(Factor.position, rows, value)))
+        value = block.edges.reduce(rows.dtype, Terms(rows), op)
+        edge = block.edges.first(Terms(probe=Probe(Factor.position, rows, value)))
         joined = (jnp.maximum if op is Op.max else jnp.minimum)(best.value, value)
         wins = (edge >= 0) & ((best.edge < 0) | ~_equal(joined, best.value))
-        return _Winner(joined, jnp.where(wins, first + edge, best.edge))
+        return _Winner(joined, jnp.where(wins, block.first + edge, best.edge))
 
-    def find(bests: list[_Winner], first: Array, block: Edges, rows: PyTree) -> PyTree:
-        return [
-            compete(b, first, block, x) for b, x in zip(bests, jax.tree.leaves(rows), strict=True)
-        ], None
+    def step(bests: list[_Winner], block: Block) -> tuple[list[_Winner], None]:
+        rows = messages.run(block.edges.ids, block.picks, lax.stop_gradient(tables), looped=True)
+        return list(map(functools.partial(compete, block), bests, jax.tree.leaves(rows))), None
 
-    start = [
-        _Winner(jnp.full_like(x, identity(op, x.dtype)), jnp.full(x.shape, -1, INT32))
-        for x in empty
+    return lax.scan(step, list(map(start, jax.tree.leaves(messages.results))), blocks)[0]
+
+
+def _extremes(op: Op, messages: Messages, size: int) -> list[Array]:
+    """One pass finds them. Another, which only a derivative needs, averages the rows that tie."""
+    own = _winners(op, messages, size)
+    extremes = [_joined(op, messages.graph, best.value) for best in own]
+    winners = [
+        jnp.where(_equal(best.value, x), best.edge, -1)
+        for best, x in zip(own, extremes, strict=True)
     ]
-    own = messages.fold(size, find, start)[0]
-    extremes = [_joined(op, graph, best.value) for best in own]
 
-    def tied(place: int, first: Array, block: Edges, rows: Array) -> tuple[Array, Array]:
-        best, extreme, rows = own[place], extremes[place], rows.astype(empty[place].dtype)
-        winner = jnp.where(_equal(best.value, extreme), best.edge, -1)
-        winner, extreme = (x.at[block.ids].get(mode="clip") for x in (winner, extreme))
+    def tied(block: Block, rows: Array, place: int) -> list[Array]:
+        edges, rows = block.edges, rows.astype(extremes[place].dtype)
+        winner, extreme = (x[place].at[edges.ids].get(mode="clip") for x in (winners, extremes))
         # The winner counts by its place, in case XLA rounds it differently in this pass.
-        ties = (first + lax.broadcasted_iota(np.int32, rows.shape, 0) == winner) | _equal(
-            rows, extreme
-        )
-        return block.reduce(rows.dtype, Terms(jnp.where(ties, rows, 0))), block.reduce(
-            INT32, Terms(ties.astype(INT32))
-        )
+        wins = block.first + lax.broadcasted_iota(np.int32, rows.shape, 0) == winner
+        ties = wins | _equal(rows, extreme)
+        return [
+            edges.reduce(x.dtype, Terms(x)) for x in (jnp.where(ties, rows, 0), ties.astype(INT32))
+        ]
 
-    def add(totals: PyTree, first: Array, block: Edges, rows: PyTree) -> PyTree:
-        leaves = jax.tree.leaves(rows)
-        return jax.tree.map(
-            jnp.add, totals, {place: tied(place, first, block, leaves[place]) for place in totals}
-        ), None
+    def step(block: Block, rows: PyTree) -> dict[int, list[Array]]:
+        leaves = enumerate(jax.tree.leaves(rows))
+        return {place: tied(block, x, place) for place, x in leaves if is_inexact(x.dtype)}
 
-    floats = {place: (x, x.astype(INT32)) for place, x in enumerate(empty) if is_inexact(x.dtype)}
-    for place, parts in messages.fold(size, add, floats)[0].items():
-        total, count = (_joined(Op.sum, graph, x) for x in parts)
-        floats[place] = _moving_like(extremes[place], scaled(total, count, Scale.mean)), count
-    return [floats[place][0] if place in floats else x for place, x in enumerate(extremes)]
+    for place, parts in messages.loop(size, step).items():
+        total, count = (_joined(Op.sum, messages.graph, x) for x in parts)
+        extremes[place] = _moving_like(extremes[place], scaled(total, count, Scale.mean))
+    return extremes
 
 
 def _equal(a: Array, b: Array) -> Array:

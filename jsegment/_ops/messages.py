@@ -1,13 +1,14 @@
 """Any function of the two ends of an edge, with no array of all the edges inside it."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jsegment._frontend import explicit
 from jsegment._frontend.arrays import fill_as, values
 from jsegment._frontend.canonical import Graph
 from jsegment._frontend.ids import checked, static_size
@@ -53,12 +54,12 @@ def edge_map(
         [4.0, -4.0, 0.0]
     """
     options = Options("edge_map", 0, fill_value, validate, implementation)
-    messages = _read(fn, senders, receivers, None, Inputs(sources, targets, edges), options)
+    graph, inputs = _read(fn, senders, receivers, None, Inputs(sources, targets, edges), options)
     fill = functools.partial(fill_as, 0 if fill_value is None else fill_value)
-    with jax.named_scope(options.name):
-        return blocks.by_platform(
-            functools.partial(blocks.mapped, fill), messages, _size(block_size)
-        )
+    rows = jax.P(*explicit.spec_of(jax.tree.leaves(graph)[0]))
+    return _run(
+        functools.partial(blocks.mapped, fill), fn, graph, inputs, block_size, rows, options
+    )
 
 
 def edge_reduce(
@@ -93,16 +94,29 @@ def edge_reduce(
     one_of(op, "op", tuple(REDUCTIONS))
     reduction = REDUCTIONS[op].with_ties("split", None)
     inputs = Inputs(sources, targets, edges)
-    messages = _read(fn, senders, receivers, num_segments, inputs, options, reduces=True)
+    graph, inputs = _read(fn, senders, receivers, num_segments, inputs, options, reduces=True)
     function = functools.partial(blocks.reduced, reduction, fill_value)
-    with jax.named_scope(options.name):
-        return blocks.by_platform(function, messages, _size(block_size))
+    return _run(function, fn, graph, inputs, block_size, jax.P(), options)
 
 
-def _size(block_size: int | None) -> int | None:
+def _run(
+    function: Callable[[Messages, int | None], PyTree],
+    fn: Message,
+    graph: Graph,
+    inputs: Inputs,
+    block_size: int | None,
+    sharding: jax.P,
+    options: Options,
+) -> PyTree:
     if block_size is not None and static_size(block_size, "block_size") == 0:
         raise ValueError("block_size is 0. Pass at least 1, or None.")
-    return block_size
+
+    def whole(graph: Graph, inputs: Inputs) -> PyTree:
+        edges = graph.edges(options.implementation, options.axis_name)
+        return blocks.by_platform(function, Messages.of(fn, edges, inputs), block_size)
+
+    with jax.named_scope(options.name):
+        return explicit.sharded(whole, None, sharding)(graph, inputs)
 
 
 def _rows(tree: PyTree, name: str) -> tuple[PyTree, int | None]:
@@ -127,7 +141,7 @@ def _read(
     inputs: Inputs,
     options: Options,
     reduces: bool = False,
-) -> Messages:
+) -> tuple[Graph, Inputs]:
     if not callable(fn):
         raise TypeError(f"fn must be a function of (sources, targets, edges), but is {fn!r}.")
     trees, (sources, targets, edges) = zip(*map(_rows, inputs, inputs._fields), strict=True)
@@ -140,5 +154,4 @@ def _read(
         )
     if targets is not None and targets != ids.bound:
         checked(ids.array, targets, options.validate, names=("receivers", "targets.shape[0]"))
-    graph = jax.tree.map(jnp.asarray, Graph(ids, indices))
-    return Messages.of(fn, graph.edges(options.implementation, options.axis_name), Inputs(*trees))
+    return jax.tree.map(jnp.asarray, Graph(ids, indices)), Inputs(*trees)

@@ -154,13 +154,13 @@ class Forms:
         self._makers: dict[Var, JaxprEqn] = {}
 
     def learn(self, equation: JaxprEqn) -> None:
-        atoms: list[Atom] = [*equation.invars, *equation.outvars]
-        if is_static(atoms):
-            self._makers.update(dict.fromkeys(equation.outvars, equation))
+        self._makers.update(dict.fromkeys(equation.outvars, equation))
 
     def maker(self, atom: Atom, *names: str) -> JaxprEqn | None:
         equation = None if isinstance(atom, Literal) else self._makers.get(atom)
-        return equation if equation and (not names or equation.primitive.name in names) else None
+        if equation is None or (names and equation.primitive.name not in names):
+            return None
+        return equation if is_static([*equation.invars, *equation.outvars]) else None
 
     def is_all(self, atom: Atom, value: object) -> bool:
         while equation := self.maker(atom, "broadcast_in_dim", "pvary"):

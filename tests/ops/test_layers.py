@@ -208,6 +208,31 @@ def test_a_forged_sort_is_refused():
         np.asarray(jsegment.segment_matmul(normal(2, 2), normal(1, 2, 2), forged))
 
 
+def test_custom_rules_keys_and_effects_in_a_block(capsys):
+    doubled = jax.custom_vjp(lambda x: x)
+    doubled.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
+
+    def total(x, key):
+        def fn(source, target, edge):
+            jax.debug.print("block")
+            return doubled(source) + jax.random.normal(key)
+
+        return edge_reduce(fn, [0, 1, 1, 1], [0, 0, 0, 0], 1, sources=x, block_size=2)[0]
+
+    assert jax.jit(jax.grad(total))(jnp.ones(2), jax.random.key(0)).tolist() == [2, 6]
+    jax.effects_barrier()
+    assert "block" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["attention", "mean in blocks", "map", "matmul"])
+def test_edges_on_an_explicit_mesh(name):
+    (function, arrays), ours = layer(name), LAYERS[name][0]
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices("cpu"))):
+        last, *ends = jax.device_put((arrays[-1], SENDERS, RECEIVERS), jax.P("x"))
+        got = jax.jit(jax.grad(lambda *x: (ours(*x) ** 2).sum()))(*arrays[:-1], last, *ends)
+    assert_close(got, jax.jit(jax.grad(lambda *x: (function(*x) ** 2).sum()))(*arrays))
+
+
 def test_half_precision_rounds_once():
     ones, ids = jnp.ones((1, 1), jnp.bfloat16), np.zeros(1000, np.int32)
 
@@ -215,12 +240,13 @@ def test_half_precision_rounds_once():
         sums = edge_reduce(lambda s, t, e: s, ids, ids, 1, sources=x, block_size=3)
         dots = jsegment.gather_dot(x, ids, ones, ids)
         products = jsegment.segment_matmul(jnp.ones((1000, 1), x.dtype), x[None], ids)
-        return jnp.stack([sums.sum(), dots.sum(), products.sum()])
+        closed = edge_reduce(lambda s, t, e: s * x, ids, ids, 1, sources=ones, block_size=3)
+        return jnp.stack([closed.sum(), sums.sum(), dots.sum(), products.sum()])
 
     assert (
         jax.jit(total)(ones).tolist()
         == jax.jit(jax.jacrev(total))(ones).ravel().tolist()
-        == [1000] * 3
+        == [1000] * 4
     )
 
 
@@ -259,7 +285,7 @@ def test_no_edges():
 
 
 @KERNELS
-@pytest.mark.parametrize("name", ["attention", "std", "mlp"])
+@pytest.mark.parametrize("name", ["attention", "std", "mlp", "forces"])
 def test_no_array_of_all_the_edges_is_held(name):
     def loss(x, matrix, *ends):
         if name == "attention":
@@ -270,9 +296,13 @@ def test_no_array_of_all_the_edges_is_held(name):
             lambda s, t, e: jnp.tanh((s + t) @ matrix), *ends, sources=x, targets=x
         ).sum()
 
+    def forces(*arrays):
+        return (jax.grad(lambda *x: loss(*x) ** 2)(*arrays) ** 2).sum()
+
+    step = jax.grad(forces if name == "forces" else loss, (0, 1))
     ids = jax.ShapeDtypeStruct((2**20,), np.int32)
     with jax.default_device(jax.devices("cpu")[0]):
-        held = temporary_bytes(jax.grad(loss, (0, 1)), normal(1000, 64), normal(64, 64), ids, ids)
+        held = temporary_bytes(step, normal(1000, 64), normal(64, 64), ids, ids)
     assert held < 2**20 * 64 * 4 / 6
 
 
