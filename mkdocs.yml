@@ -7,6 +7,7 @@ nav:
   - Quick start: index.md
   - Semantics: semantics.md
   - How-to:
+      - Speed up a model as it is: how-to/accelerate.md
       - Layers of a model: how-to/layers.md
       - Graph attention: how-to/graph-attention.md
       - An embedding bag: how-to/embedding-bag.md

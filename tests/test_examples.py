@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.lenient, pytest.mark.optimized]
 
 @pytest.mark.once
 def test_mutag_reaches_the_accuracy_of_the_demo():
-    from examples import mutag  # Only this example needs tqdm.
+    from examples import mutag
 
     assert mutag.main() >= 0.8
 
@@ -93,6 +93,7 @@ def test_cora_computes_the_papers_formula():
     np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
+@pytest.mark.once
 def test_cora_learns_and_uses_the_test_labels_only_to_score(tmp_path):
     data = synthetic_citations()
     np.savez(tmp_path / "right.npz", **data)

@@ -55,8 +55,8 @@ def _refuse_containers(value: object, name: str) -> None:
 def _refuse_masks(arrays: list[object], name: str) -> None:
     if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, arrays))):
         raise TypeError(
-            f"{name} is a masked array, and JAX would ignore its mask. Use .filled(value), with "
-            "-1 as the id of each row that should be left out."
+            f"{name} is a masked array, and JAX would ignore its mask. For data, pass its .data "
+            "and where=~its.mask. Otherwise use .filled(value), with -1 for ids."
         )
 
 

@@ -126,7 +126,8 @@ def _replaced(equation: JaxprEqn, found: pieces.Node) -> JaxprEqn:
     def function(*arrays: Array) -> Array:
         return _replacement(jax.tree.unflatten(tree, arrays), result.aval.weak_type)
 
-    program = jax.make_jaxpr(function)(*(atom.aval for atom in atoms))
+    with jax.disable_jit(False):
+        program = jax.make_jaxpr(function)(*(atom.aval for atom in atoms))
     ((call,), (aval,)) = program.eqns, program.out_avals
     if aval.manual_axis_type != result.aval.manual_axis_type:
         return _marked(equation, PASSED_OVER + PassedOver.types.name)

@@ -18,6 +18,7 @@ from jsegment._programs.pieces import Index, Node, Rows, Shape, call
 Atom = Any  # A `Var` or a `Literal`, whose abstract value is an array's.
 # Products of these may be taken in another order. float16 would overflow in other places.
 REARRANGED = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))
+TAKEN = (*REARRANGED, np.dtype(np.float16), np.dtype(np.int32))  # By the kernels.
 _DEEPEST = 8  # Equations to look back through, which bounds the work on any program.
 _MODES = (
     GatherScatterMode.CLIP,
@@ -173,7 +174,7 @@ class Forms:
         if equation is None or not equation.invars or depth > _DEEPEST:
             return None
         source: Atom = equation.invars[0]
-        if equation.primitive.name == "gather":
+        if equation.primitive.name == "gather" and atom.aval.dtype in TAKEN:
             index, axis = index_of(equation, atom) or (None, 0)
             if index and worth_replacing(shape_of(atom), axis, index.bound):
                 fill = equation.params["fill_value"]

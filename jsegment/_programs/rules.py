@@ -51,7 +51,7 @@ def _scatter(known: Forms, equation: JaxprEqn) -> Node | PassedOver:
     op, updates, dtype = SCATTERS.get(equation.primitive.name), equation.invars[2], start.aval.dtype
     if op is None:
         return PassedOver.kind
-    if dtype not in (*forms.REARRANGED, np.float16, np.int32):
+    if dtype not in forms.TAKEN:
         return PassedOver.dtype
     to, axis = forms.index_of(equation, updates) or (None, 0)
     if to is None:

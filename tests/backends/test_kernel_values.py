@@ -10,7 +10,7 @@ from jsegment._backends.spec import Factor, Operands, Scale, Slot, Spec
 from jsegment._primitive.core import bind
 from tests.support import FLOATS, KERNELS, assert_close, normal, random_ids, unsorted
 
-pytestmark = [KERNELS, pytest.mark.usefixtures("x64")]
+pytestmark = [KERNELS, pytest.mark.usefixtures("x64"), pytest.mark.once]
 ORDERS = pytest.mark.parametrize("ordered", [True, False], ids=["sorted", "shuffled"])
 # Rows, width and segments. The long ones are cut into chunks or parts, which are merged.
 SHAPES = pytest.mark.parametrize(

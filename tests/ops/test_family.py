@@ -32,6 +32,7 @@ def gradient(function, data):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.once
 def test_second_order_in_both_modes(call, name):
     ids = [0, 2, -1, 0, 2, 2, 0, 0, 3]
     function = jax.jit(lambda x: call(name, x, ids, 5, fill_value=3))

@@ -13,7 +13,7 @@ from tests import oracle
 from tests.strategies import problems
 from tests.support import FLOATS, KERNELS, assert_close, member, pull_back, unsorted
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.once]
 floats = st.sampled_from([np.float32, *FLOATS])
 means = st.sampled_from([0, 0, 1000, -30_000])
 

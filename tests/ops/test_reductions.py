@@ -10,6 +10,8 @@ import jsegment
 from tests import oracle
 from tests.support import FLOATS, KERNELS, KINDS, NAMES, assert_close, normal, random_ids, unsorted
 
+pytestmark = pytest.mark.once
+
 
 @pytest.mark.parametrize("name", NAMES)
 def test_matches_the_oracle(implementation, name):

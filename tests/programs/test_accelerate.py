@@ -11,7 +11,7 @@ import pytest
 import jsegment
 from jsegment import accelerate, explain
 from jsegment._programs import accelerate as module
-from tests.programs.random_programs import EDGES, NODES, arguments, program
+from tests.programs.random_programs import EDGES, NODES, WRAPPERS, arguments, program
 from tests.support import KERNELS, assert_close, lowered, normal, random_ids
 
 pytestmark = [KERNELS, pytest.mark.lenient]
@@ -115,6 +115,23 @@ def test_no_array_of_all_the_edges_is_left(model):
         text = lowered(form, *arrays)
         assert "jsegment_cpu" in text
         assert not any(f"777x{row}x" in text for row in ("48", "96", "2x24"))
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS[2:])
+def test_it_looks_inside(wrap):
+    function = wrap(lambda p, *ends: gcn(p["x"].reshape(NODES, -1), W, *ends))
+    report = explain(accelerate(function), *arguments(0))
+    assert report
+    assert all("native" in step.runs_on and "indices" in step.work for step in report)
+
+
+def test_keys_and_strict_settings():
+    def noisy(x):
+        keys = jnp.take(jax.random.split(jax.random.key(0), (NODES, 16)), SENDERS % NODES, 0)
+        return gcn(x, jax.vmap(jax.random.normal)(keys[:, 0]))
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.disable_jit():
+        assert_close(accelerate(noisy)(X), noisy(X))
 
 
 def test_a_while_loop_and_effects(capsys):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.backends.test_kernel_values import ORDERS, check_root_mean_square, check_signed_zeros
 
-pytestmark = pytest.mark.usefixtures("device", "x64")
+pytestmark = [pytest.mark.usefixtures("device", "x64"), pytest.mark.once]
 CASES = [
     (np.float32, (40, 1, 16)),
     (np.float32, (5000, 1, 20)),

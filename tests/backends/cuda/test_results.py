@@ -12,7 +12,7 @@ from tests import oracle
 from tests.strategies import Problem
 from tests.support import assert_close, member, normal, pull_back, random_ids, unsorted
 
-pytestmark = pytest.mark.usefixtures("device", "x64")
+pytestmark = [pytest.mark.usefixtures("device", "x64"), pytest.mark.once]
 NATIVE = {"implementation": "native", "validate": False}
 F32, F64, BF16, F16 = np.float32, np.float64, jnp.bfloat16, np.float16
 
