@@ -16,7 +16,7 @@ demo: $(VENV)/.jsegment $(VENV)/.group-examples
 
 test: $(VENV)/.jsegment $(VENV)/.group-test
 	$(BIN)/python -m jsegment
-	@$(BIN)/python -m jsegment | grep -q '^cpu: native' || { echo "The kernels are missing."; exit 1; }
+	@$(BIN)/python -m jsegment | grep '^cpu: native' >/dev/null || { echo "The kernels are missing."; exit 1; }
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/.jsegment $(VENV)/.group-lint

@@ -1,4 +1,5 @@
-// The parallel loop, on real threads. tests/backends/test_kernels.py runs this, and so does `make sanitize`.
+// The parallel loop, on real threads. tests/backends/test_kernels.py runs this, and so does `make
+// sanitize`.
 #include <chrono>
 
 #include "threads.h"
