@@ -40,10 +40,15 @@ constexpr int rows_ahead_of_gather(int bytes) {
 constexpr int64_t kCachedTableBytes = 1 << 19;
 
 // Rows of a larger table are prefetched into the first cache. Past kFarTableBytes they go only as
-// far as the second, which can wait for many more lines at once.
+// far as the second, which on an EPYC can wait for many more lines at once. On a Xeon that was up
+// to a third slower.
 constexpr int64_t kFarTableBytes = 4 << 20;
 enum class Cache { kNone, kFirst, kSecond };
-constexpr Cache cache_for_gather(int64_t table_bytes, int row_bytes) {
+inline Cache cache_for_gather(int64_t table_bytes, int row_bytes) {
+#ifdef __x86_64__
+  if (__builtin_cpu_is("intel"))
+    return table_bytes <= kCachedTableBytes ? Cache::kNone : Cache::kFirst;
+#endif
   // The processor looks far enough ahead by itself in a loop over single lines.
   const int64_t near = row_bytes <= 64 ? 4 * kCachedTableBytes : kCachedTableBytes;
   return table_bytes <= near                               ? Cache::kNone
