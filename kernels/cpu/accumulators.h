@@ -49,7 +49,7 @@ struct Accumulators {
         terms.type != kTypeOf<A>) {
       return with_stored<A>(terms.type, [&](auto stored) {
         using T = decltype(stored);
-        if constexpr (std::is_same_v<Combine, Sum>) {
+        if constexpr (std::is_same_v<Combine, Sum> && std::is_floating_point_v<A>) {
           if (terms.weights) return add_wide<T, true>(*this, terms, groups);
         }
         add_wide<T, false>(*this, terms, groups);

@@ -3,15 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/simd.h"
+#include "cpu/lists.h"
 
 namespace jsegment {
 namespace {
-
-constexpr int kWidth = kLanes<int32_t>;
-using Ints = Vector<int32_t, kWidth>;
-using Unsigned = Vector<uint32_t, kWidth>;
-static_assert(kWidth <= kAhead, "the loops below read and write whole vectors past a list's end");
 
 alignas(64) constexpr auto kIota = [] {
   std::array<int32_t, kBlock + kAhead> iota{};
@@ -19,30 +14,12 @@ alignas(64) constexpr auto kIota = [] {
   return iota;
 }();
 
-JSEGMENT_INLINE Ints ints(const int32_t* list) { return load<int32_t, kWidth>(list); }
-
-// Bit i is set if a[i] < b[i].
-template <class V>
-JSEGMENT_INLINE unsigned below(V a, V b) {
-#if defined(__AVX512F__)
-  return std::is_same_v<V, Ints> ? _mm512_cmplt_epi32_mask((__m512i)a, (__m512i)b)
-                                 : _mm512_cmplt_epu32_mask((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__)
-  return _mm256_movemask_ps((__m256)(a < b));
-#elif defined(__SSE2__)
-  return _mm_movemask_ps((__m128)(a < b));
-#else
-  const Ints bits = (a < b) & Ints{1, 2, 4, 8};
-  return bits[0] | bits[1] | bits[2] | bits[3];
-#endif
-}
-
 JSEGMENT_INLINE unsigned within(Ints values, Range range) {
   return below((Unsigned)values - static_cast<uint32_t>(range.begin),
                splat<Unsigned>(static_cast<uint32_t>(range.size())));
 }
 
-JSEGMENT_INLINE unsigned first_lanes(int count) { return (1u << std::min(count, kWidth)) - 1; }
+JSEGMENT_INLINE unsigned first_lanes(int count) { return (1u << std::min(count, kIdLanes)) - 1; }
 
 // Writes the lanes that `mask` picks to the front of a whole vector at `to`.
 JSEGMENT_INLINE void compress(int32_t* to, Ints values, unsigned mask) {
@@ -59,9 +36,9 @@ JSEGMENT_INLINE void compress(int32_t* to, Ints values, unsigned mask) {
     return picks;
   }();
   const __m256i lanes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)&kPicks[mask]));
-  store<int32_t, kWidth>(to, (Ints)_mm256_permutevar8x32_epi32((__m256i)values, lanes));
+  store<int32_t, kIdLanes>(to, (Ints)_mm256_permutevar8x32_epi32((__m256i)values, lanes));
 #else
-  for (int lane = 0; lane < kWidth; ++lane) {
+  for (int lane = 0; lane < kIdLanes; ++lane) {
     *to = values[lane];
     to += mask >> lane & 1;
   }
@@ -100,13 +77,14 @@ bool all_within(const int32_t* list, int size, Range range) {
   const auto larger = [](Unsigned a, Unsigned b) JSEGMENT_LAMBDA { return a > b ? a : b; };
   const auto distances = [&](int i) JSEGMENT_LAMBDA { return (Unsigned)ints(list + i) - begin; };
   int i = 0;
-  for (; i + 4 * kWidth <= size; i += 4 * kWidth) {
-    largest = larger(largest, larger(larger(distances(i), distances(i + kWidth)),
-                                     larger(distances(i + 2 * kWidth), distances(i + 3 * kWidth))));
+  for (; i + 4 * kIdLanes <= size; i += 4 * kIdLanes) {
+    largest =
+        larger(largest, larger(larger(distances(i), distances(i + kIdLanes)),
+                               larger(distances(i + 2 * kIdLanes), distances(i + 3 * kIdLanes))));
   }
-  for (; i + kWidth <= size; i += kWidth) largest = larger(largest, distances(i));
+  for (; i + kIdLanes <= size; i += kIdLanes) largest = larger(largest, distances(i));
   const Unsigned limit = splat<Unsigned>(static_cast<uint32_t>(range.size()));
-  return below(largest, limit) == first_lanes(kWidth) &&
+  return below(largest, limit) == first_lanes(kIdLanes) &&
          !(~below(distances(i), limit) & first_lanes(size - i));
 }
 
@@ -190,7 +168,7 @@ Block EdgeReader::read(int64_t position, int64_t end) {
   }
 
   int kept = 0;
-  for (int i = 0; i < size; i += kWidth) {
+  for (int i = 0; i < size; i += kIdLanes) {
     prefetch(segment + i, kStreamAhead, 1);
     const Ints segments = ints(segment + i);
     unsigned keep = within(segments, segments_) & first_lanes(size - i);
@@ -207,7 +185,25 @@ Block EdgeReader::read(int64_t position, int64_t end) {
   return {kept, Index::of(edge_), Index::of(gathers ? row_ : edge_), Index::of(segment_)};
 }
 
-bool Runs::find(const int32_t* list, int size, bool prefetches) {
+void EdgeReader::expect(int64_t position) const {
+  for (const Role role : {kIds, kIndices}) {
+    if (job_[role]) prefetch(job_[role].data, position * bytes_of(job_[role].type), 1);
+  }
+}
+
+Block EdgeReader::read_unchecked(int64_t position, int64_t end) const {
+  const Array &ids = job_[kIds], &indices = job_[kIndices];
+  const Index edge = Index::from(position);
+  const int size = std::min<int64_t>(kBlock, end - position);
+  if (ids.type != Type::kS32 || (indices && indices.type != Type::kS32) || job_[order_role(job_)] ||
+      position + size + kAhead > job_.edges) {
+    return {0, edge, edge, edge};
+  }
+  return {size, edge, indices ? Index::of(indices.as<int32_t>() + position) : edge,
+          Index::of(ids.as<int32_t>() + position)};
+}
+
+bool Runs::find(const int32_t* list, int size) {
   group[0] = list[0];
   start[0] = 0;
   int64_t found = 1;
@@ -218,18 +214,18 @@ bool Runs::find(const int32_t* list, int size, bool prefetches) {
     const unsigned starts = below(before, values) & lanes;
     decreases |= below(values, before) & lanes;
     // Only with four lanes does compressing cost more than a branch.
-    if (kWidth > 4 || starts) {
+    if (kIdLanes > 4 || starts) {
       compress(start + found, positions, starts);
       found += __builtin_popcount(starts);
     }
-    positions += kWidth;
+    positions += kIdLanes;
   };
   int64_t i = 1;
   for (; i + 16 <= size; i += 16) {
-    if (prefetches) prefetch(list + i, kStreamAhead, 1);
-    unrolled<16 / kWidth>([&](int k) JSEGMENT_LAMBDA { step(i + k * kWidth, ~0u); });
+    prefetch(list + i, kStreamAhead, 1);
+    unrolled<16 / kIdLanes>([&](int k) JSEGMENT_LAMBDA { step(i + k * kIdLanes, ~0u); });
   }
-  for (; i < size; i += kWidth) step(i, first_lanes(size - i));
+  for (; i < size; i += kIdLanes) step(i, first_lanes(size - i));
   for (int64_t run = 1; run < found; ++run) group[run] = list[start[run]];
   count = found;
   start[found] = size;

@@ -1,5 +1,5 @@
 // Reads ids and indices a block at a time and drops the padding. Every other kernel addresses
-// memory only through a Block, so this is the one place that must distrust their values.
+// memory only through a Block, so only this file and sweep.h must distrust their values.
 #pragma once
 
 #include <vector>
@@ -54,6 +54,13 @@ class EdgeReader {
   // The edges from `position` to `end`, or the first kBlock of them. Valid until the next read.
   Block read(int64_t position, int64_t end);
 
+  // Prefetches for a read at `position`, which may be past the end.
+  void expect(int64_t position) const;
+
+  // The same with their padding, whose ids and indices may be anything. It is empty unless they
+  // can be read where they lie.
+  Block read_unchecked(int64_t position, int64_t end) const;
+
  private:
   void read_in_order(int64_t position, int size);
 
@@ -69,7 +76,7 @@ struct Runs {
   alignas(64) int32_t start[kBlock + kAhead];  // One more entry holds the list's size.
 
   // Returns false if the list ever decreases.
-  bool find(const int32_t* list, int size, bool prefetches = true);
+  bool find(const int32_t* list, int size);
 };
 
 // Whether the groups of the first few edges are in order.

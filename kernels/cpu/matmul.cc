@@ -11,20 +11,6 @@
 namespace jsegment {
 namespace {
 
-// The build forbids contraction, but every element here meets the same loop.
-template <class V, class A>
-JSEGMENT_INLINE V multiply_add(A x, V y, V sum) {
-#ifdef __AVX512F__
-  if constexpr (sizeof(A) == 4) return _mm512_fmadd_ps(_mm512_set1_ps(x), y, sum);
-  if constexpr (sizeof(A) == 8) return _mm512_fmadd_pd(_mm512_set1_pd(x), y, sum);
-#elif defined(__FMA__)
-  if constexpr (sizeof(A) == 4) return _mm256_fmadd_ps(_mm256_set1_ps(x), y, sum);
-  if constexpr (sizeof(A) == 8) return _mm256_fmadd_pd(_mm256_set1_pd(x), y, sum);
-#else
-  return sum + x * y;
-#endif
-}
-
 // Up to kPanelDepth rows of up to kColumns columns, padded with zeros to whole vectors.
 template <class A>
 struct Panel {

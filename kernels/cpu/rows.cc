@@ -149,8 +149,12 @@ void Output<A>::fill(Range rows) const {
 
 template <class A>
 void Output<A>::fill_around(Range range, Index rows, int size) const {
+  range.size() > size&& width_ <= kRefilledWidth ? fill(range) : fill_between(range, rows, size);
+}
+
+template <class A>
+void Output<A>::fill_between(Range range, Index rows, int size) const {
   if (range.size() == size) return;
-  if (width_ <= kRefilledWidth) return fill(range);
   for (int i = 0; i <= size; ++i) {
     const Range gap{i ? rows[i - 1] + 1 : range.begin, i < size ? rows[i] : range.end};
     if (gap.size() > 0) fill(gap);

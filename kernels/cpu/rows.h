@@ -61,7 +61,9 @@ class Output {
   A fill_value() const { return fill_; }
   void fill(Range rows) const;
 
-  // Fills the rows of `range` that an increasing list leaves out, and perhaps the others.
+  // Fills the rows of `range` that an increasing list leaves out.
+  void fill_between(Range range, Index rows, int size) const;
+  // The same, and perhaps the others.
   void fill_around(Range range, Index rows, int size) const;
 
   // Scales each row of `totals` by its count, in place, and writes it.

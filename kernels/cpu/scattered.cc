@@ -100,9 +100,8 @@ class Scatter {
 
     TermReader<A> source(job_);
     for (int64_t position = edges.begin; position < edges.end; position += kBlock) {
-      source.for_parts(
-          reader.read(position, edges.end),
-          [&](const Terms<A>& terms, const int32_t* groups) { accumulators.add(terms, groups); });
+      source.for_parts(reader.read(position, edges.end),
+                       [&](const Terms<A>& terms) { accumulators.add(terms, terms.groups); });
     }
     if (parts_ == 1 && (!direct_ || counted_ || accumulators.any_lap)) finish(owned);
   }

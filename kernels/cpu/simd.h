@@ -182,6 +182,25 @@ JSEGMENT_INLINE void store(T* to, Register<A, N> value) {
   }
 }
 
+// sum + x * y, rounded once where the processor can. The build forbids contraction, so this is for
+// loops that every element of a result meets alike.
+template <class A, class V>
+JSEGMENT_INLINE V multiply_add(A x, V y, V sum) {
+#ifdef __FMA__
+  constexpr bool kSingle = std::is_same_v<A, float>, kDouble = std::is_same_v<A, double>;
+  const V xs = splat<V>(x);
+  if constexpr (kSingle && sizeof(V) == 16) return _mm_fmadd_ps(xs, y, sum);
+  if constexpr (kDouble && sizeof(V) == 16) return _mm_fmadd_pd(xs, y, sum);
+  if constexpr (kSingle && sizeof(V) == 32) return _mm256_fmadd_ps(xs, y, sum);
+  if constexpr (kDouble && sizeof(V) == 32) return _mm256_fmadd_pd(xs, y, sum);
+#ifdef __AVX512F__
+  if constexpr (kSingle && sizeof(V) == 64) return _mm512_fmadd_ps(xs, y, sum);
+  if constexpr (kDouble && sizeof(V) == 64) return _mm512_fmadd_pd(xs, y, sum);
+#endif
+#endif
+  return sum + x * y;
+}
+
 // Calls body(0) ... body(K - 1) with no loop, so that arrays of K vectors stay in registers.
 template <int K, class Body>
 JSEGMENT_INLINE void unrolled(const Body& body) {
@@ -252,6 +271,12 @@ JSEGMENT_INLINE void prefetch(const void* base, int64_t offset, int64_t bytes) {
   for (int64_t done = 0; done < bytes; done += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + done), 0, kOnce ? 0 : 3);
   }
+}
+
+// Asks for the line kListAhead past an entry of a list, as far as the second cache.
+JSEGMENT_INLINE void prefetch_list(const void* entry) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(entry) + kListAhead),
+                     0, 2);
 }
 
 }  // namespace jsegment

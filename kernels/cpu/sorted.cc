@@ -3,102 +3,47 @@
 #include <atomic>
 #include <vector>
 
+#include "cpu/cursor.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
-#include "cpu/run_totals.h"
 
 namespace jsegment {
 namespace {
 
-// The part of one group that has been reduced so far.
-template <class Combine, class A>
-struct Partial {
-  Wide<A>* total;
-  int64_t group = -1;
-  int32_t count = 0;
-
-  template <class From>
-  void add(const From* row, int32_t rows, int width) {
-    if (count == 0) std::fill_n(total, width, Combine::template kIdentity<A>);
-    Wide<A>* to = total;
-#pragma omp simd
-    for (int c = 0; c < width; ++c) to[c] = Combine::template apply<Wide<A>>(to[c], row[c]);
-    count += rows;
-  }
-
-  void write(const Output<A>& output, int width) {
-    A row[kPanel];
-#pragma omp simd
-    for (int c = 0; c < width; ++c) row[c] = total[c];
-    output.finish(Index::from(group), 1, row, &count);
-  }
-};
-
-// Writes the groups strictly between `lower` and `upper`. It may share those two with its
-// neighbours, so it only gathers its part of them.
+// Some edges, and their parts of the groups that they may share with their neighbours.
 template <class Combine, class A>
 struct Chunk {
   Range edges;
   Partial<Combine, A> lower, upper;
 
+  // Returns false if the edges are not sorted.
   bool reduce(const Job& job, bool prefilled) {
-    const int width = job.width;
-    const Output<A> output(job);
     EdgeReader reader(job);
     TermReader<A> source(job);
-    Runs runs;
-    Buffer<A> totals;
-    int32_t counts[kBlock];
-    Wide<A> open_total[kPanel];
-    Partial<Combine, A> open{open_total, lower.group};  // The last group seen.
-
-    // Moves on to a group, and fills the empty ones before it but for the `size` in `between`.
-    const auto advance = [&](int64_t group, const int32_t* between, int size) {
-      if (open.count && open.group == lower.group) {
-        lower.add(open.total, open.count, width);
-      } else if (open.count) {
-        open.write(output, width);
-      }
-      if (!prefilled) output.fill_around({open.group + 1, group}, Index::of(between), size);
-      open.group = group;
-      open.count = 0;
+    Cursor<Combine, A> cursor(job, lower, upper, prefilled);
+    const auto take = [&](const Block& block) {
+      int taken = 0, offered = 0;
+      source.for_parts(block, [&](const Terms<A>& terms) {
+        if (taken == offered) taken += cursor.take(terms);
+        offered += terms.size;
+      });
+      return taken;
     };
-
-    const auto take = [&](const Terms<A>& terms, const int32_t* group, const int32_t* start,
-                          int size) {
-#pragma omp simd
-      for (int i = 0; i < size; ++i) counts[i] = start[i + 1] - start[i];
-      const int first = group[0] == open.group, last = size - 1, whole = last - first;
-      const bool dense = whole > 0 && group[last - 1] - group[first] == whole - 1;
-      const Index rows = dense ? Index::from(group[first]) : Index::of(group + first);
-      // Wide rows go straight to the result, where their stores overlap with the next run's reads.
-      A* direct = dense && width >= kLanes<A> ? in_place<A>(job[kOut], rows, width) : nullptr;
-      run_totals<Combine>(terms, width, start, direct ? first : size, totals.data);
-      if (first) open.add(totals.data, counts[0], width);
-      if (first > last) return;
-      advance(group[last], group + first, whole);
-      if (direct) {
-        run_totals<Combine>(terms, width, start + first, whole, direct);
-        run_totals<Combine>(terms, width, start + last, 1, totals.data + last * width);
+    // A sweep checks its own edges. So the reader does only from some padding on, while there is
+    // more.
+    bool padded = false;
+    for (int64_t position = edges.begin; position < edges.end;) {
+      if (!padded && source.only_points()) {
+        const int taken = take(reader.read_unchecked(position, edges.end));
+        position += taken;
+        if (taken) continue;
       }
-      output.finish(rows, whole, direct ? direct : totals.data + first * width, counts + first);
-      open.add(totals.data + last * width, counts[last], width);
-    };
-
-    bool sorted = true;
-    for (int64_t position = edges.begin; sorted && position < edges.end; position += kBlock) {
-      source.for_parts(
-          reader.read(position, edges.end), [&](const Terms<A>& terms, const int32_t* groups) {
-            sorted = sorted && groups[0] >= open.group && groups[terms.size - 1] <= upper.group &&
-                     runs.find(groups, terms.size, terms.consecutive);
-            for (int i = 0, step = rows_in_buffer(width); sorted && i < runs.count; i += step) {
-              take(terms, runs.group + i, runs.start + i, std::min(step, runs.count - i));
-            }
-          });
+      const Block block = reader.read(position, edges.end);
+      if (take(block) < block.size) return false;
+      padded = block.size < kBlock;
+      position += kBlock;
     }
-    if (!sorted) return false;
-    if (open.group < upper.group) advance(upper.group, nullptr, 0);
-    if (open.count) upper.add(open.total, open.count, width);
+    cursor.close();
     return true;
   }
 };
@@ -115,9 +60,10 @@ int64_t first_group(const Job& job, EdgeReader& reader, Range edges) {
 template <class Combine, class A>
 bool reduce_chunks(const Job& job, Pool& pool) {
   const int64_t width = job.width, groups = job.groups();
+  const int64_t task_edges =
+      kTaskElements / width * job.edges / (job.edges + groups / kGroupsPerEdge);
   const int64_t step = std::max(
-      {kFewestChunkEdges, kTaskElements / width * job.edges / (job.edges + groups / kGroupsPerEdge),
-       job.edges / kMostChunks / kBlock * kBlock});
+      {kFewestChunkEdges, task_edges / kPiece * kPiece, job.edges / kMostChunks / kBlock * kBlock});
   if (!starts_sorted(job)) return false;
 
   const Output<A> output(job);
@@ -131,6 +77,7 @@ bool reduce_chunks(const Job& job, Pool& pool) {
   std::vector<Chunk<Combine, A>> chunks{everything};
   EdgeReader reader(job);
   for (int64_t begin = step; begin < job.edges; begin += step) {
+    reader.expect(begin + kChunksAhead * step);
     const int64_t group = first_group(job, reader, {begin, std::min(job.edges, begin + step)});
     Chunk<Combine, A>& previous = chunks.back();
     previous.edges.end = std::min(previous.edges.end, begin);

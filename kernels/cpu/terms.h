@@ -34,9 +34,18 @@ struct Terms {
   int size;
   const A* weights;  // Null, or `heads` for each row.
   int heads, head_width;
-  // For gathered rows: the size of their whole table, and the list that they are grouped by.
-  int64_t source_bytes = 0;
-  const int32_t* groups = nullptr;
+  const int32_t* groups;
+  uint32_t rows;  // The list's entries should be below this.
+
+  // All but the first `count`, whose list then no longer starts at 0.
+  Terms after(int count) const {
+    Terms rest = *this;
+    rest.list += count;
+    rest.groups += count;
+    rest.size -= count;
+    if (weights) rest.weights += count * heads;
+    return rest;
+  }
 
   // Bytes from `data` to the row that should be prefetched while row i is read.
   template <class T>
@@ -91,7 +100,7 @@ class TermReader {
       const int64_t head = job.head_width;
       const bool one_head = job.column / head == (job.column + job.width - 1) / head;
       const bool whole = head >= kNarrowestHead && job.column % head == 0 && job.width % head == 0;
-      fused_ = fused_ && job.op == Op::kSum && (one_head || whole);
+      fused_ = fused_ && job.op == Op::kSum && std::is_floating_point_v<A> && (one_head || whole);
       heads_ = one_head ? 1 : job.width / head;
       span = one_head ? span : head;
     }
@@ -99,7 +108,12 @@ class TermReader {
              (span >= kLanes<A> ? accumulates_in<A>(source_.type) : source_.type == kTypeOf<A>);
   }
 
-  // Calls body(Terms<A>, groups) on consecutive parts of the block.
+  // Whether terms only point at their rows, through the one list that is not their groups.
+  bool only_points() const {
+    return fused_ && job_.width > 1 && (!job_[kIndices] || job_.by_ids() == job_[kTable].present);
+  }
+
+  // Calls body(Terms<A>) on consecutive parts of the block.
   template <class Body>
   void for_parts(const Block& block, const Body& body) {
     // Scalars are read a vector at a time, so they must lie side by side.
@@ -107,9 +121,7 @@ class TermReader {
     const bool gathers = fused && !(job_[kTable] ? block.row : block.segment).consecutive;
     const int longest = gathers || fits_registers<A>(job_.width) ? kBlock : kLap;
     block.split(std::min(longest, rows_in_buffer(fused ? heads_ : job_.width)),
-                [&](const Block& part) {
-                  body(fused ? gathered(part) : computed(part), part.groups(job_));
-                });
+                [&](const Block& part) { body(fused ? gathered(part) : computed(part)); });
   }
 
  private:
@@ -134,14 +146,15 @@ class TermReader {
             weights,
             heads_,
             head_width,
-            length * source_.row_bytes(),
-            part.groups(job_)};
+            part.groups(job_),
+            static_cast<uint32_t>(length)};
   }
 
   Terms<A> computed(const Block& part) {
     const A* data = compute_terms(job_, part, buffer_.data);
     const int width = job_.width;
-    return {data, kTypeOf<A>, width, Index::from(0).list, true, part.size, nullptr, 1, width};
+    return {data,    kTypeOf<A>, width, Index::from(0).list, true,  part.size,
+            nullptr, 1,          width, part.groups(job_),   kBlock};
   }
 
   const Job& job_;

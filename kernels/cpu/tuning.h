@@ -17,8 +17,8 @@ constexpr int kElements = 2048;  // Elements in a buffer.
 // No sum of float32 is a longer chain of roundings than this and a few more, which keeps it within
 // 1e-5 of the sum of its terms' magnitudes.
 constexpr int kLap = 128;
-// A sorted run is summed in pieces of this many rows, and the pieces of a block are then added.
-constexpr int kPiece = 96;
+// Sorted rows are checked and summed in pieces of this many, and those of a block are then added.
+constexpr int kPiece = 16;
 static_assert(kPiece + kBlock / kPiece <= kLap);
 
 // ---- Prefetching
@@ -26,13 +26,15 @@ static_assert(kPiece + kBlock / kPiece <= kLap);
 // Bytes ahead of a sequential read. The kernels take turns on several streams, a block at a time,
 // and the processor's own prefetcher does not keep up with that.
 constexpr int64_t kStreamAhead = 4096;
+// The same for a sweep's lists, which may be checked a block at a time before it starts.
+constexpr int64_t kListAhead = 4 * kBlock + 512;
 // Entries past the end of a list that may be read. As many rows cover the latency of memory.
 constexpr int kAhead = 32;
 constexpr int kFewestRowsAhead = 4;  // However wide they are.
 // The processor follows a stream of rows this long better than it follows so many hints.
 constexpr int kStreamedRowBytes = 256;
 
-// Gathered rows are asked for this far ahead: more lines in flight would only queue.
+// A dot product asks for its rows this far ahead: more lines in flight would only queue.
 constexpr int rows_ahead_of_gather(int bytes) {
   return bytes <= 128 ? kAhead : bytes <= 512 ? kAhead / 2 : kAhead / 4;
 }
@@ -42,8 +44,10 @@ constexpr int64_t kCachedTableBytes = 1 << 19;
 // Rows of a larger table are prefetched into the first cache. Past kFarTableBytes they go only as
 // far as the second, which on an EPYC can wait for many more lines at once. On a Xeon that was up
 // to a third slower.
-constexpr int64_t kFarTableBytes = 4 << 20;
+constexpr int64_t kFarTableBytes = 3 << 20;
 enum class Cache { kNone, kFirst, kSecond };
+// A sweep asks for rows this far ahead. The first cache can wait for fewer lines at once.
+constexpr int rows_ahead_in(Cache cache) { return cache == Cache::kFirst ? kAhead / 2 : kAhead; }
 inline Cache cache_for_gather(int64_t table_bytes, int row_bytes) {
 #ifdef __x86_64__
   if (__builtin_cpu_is("intel"))
@@ -100,13 +104,18 @@ constexpr int64_t kDeepestStream = 16;
 // ---- Sorted edges
 
 // A chunk leaves two partial rows to be joined by one thread, so chunks are neither tiny nor many.
-constexpr int64_t kFewestChunkEdges = 256, kMostChunks = 256;
+constexpr int64_t kFewestChunkEdges = 256, kMostChunks = 128;
+// One thread reads the first edge of every chunk, and asks for it this early.
+constexpr int64_t kChunksAhead = 8;
 // This many groups cost as much to fill as one edge to add. Past that, the fill is the work.
 constexpr int64_t kGroupsPerEdge = 4;
 // Runs this short end in a mispredicted branch too often, and narrow rows do better scattered.
 constexpr int64_t kShortRun = 8;
 // Up to this width, to write an empty row's neighbours twice costs less than to find the gaps.
 constexpr int64_t kRefilledWidth = 32;
+
+// From this many edges for each group, few groups are empty.
+constexpr int64_t kGaplessRun = 4;
 
 // To read edges through a known sort costs a few cache misses each. That pays for gathered rows of
 // at least this width, if so many totals would otherwise be read and written beyond the cache.

@@ -21,7 +21,8 @@ std::vector<int32_t> make_ids(const Problem& problem, Order order) {
   for (int64_t i = 0; i < problem.edges; ++i) {
     ids[i] = order == Order::kShuffled ? random() % problem.segments
                                        : i * problem.segments / problem.edges;
-    if (random() % 50 == 0) ids[i] = i % 2 ? INT32_MIN : problem.segments;
+    // The second half has no padding, so that its sweeps check their own edges.
+    if (i < problem.edges / 2 && random() % 50 == 0) ids[i] = i % 2 ? INT32_MIN : problem.segments;
   }
   if (order == Order::kOneSwap) ids[problem.edges * 3 / 4] = 0;
   return ids;

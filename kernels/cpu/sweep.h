@@ -1,0 +1,248 @@
+// The inner loops for sorted rows of two or more columns. A *sweep* checks the edges, finds their
+// runs and reduces each in registers, all in one pass, while it would otherwise wait for rows.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/combine.h"
+#include "cpu/lists.h"
+#include "cpu/lookahead.h"
+#include "cpu/terms.h"
+
+namespace jsegment {
+
+// A sweep ends with its terms, or before the first edge that is out of order, that is out of range,
+// or whose run would have no room. The first edge must be none of those.
+template <class A>
+struct Sweep {
+  int32_t last_group;
+  int width;
+  // Where the totals go. The first run and the last may be parts of longer ones, so they have
+  // places of their own. A lone run is the last. The others take the row of `matrix` that has
+  // the number of their group, or else their own.
+  A *first, *last, *matrix;
+  bool by_group;
+  int most_runs;
+  Runs& runs;  // Those that it took.
+
+  // Whether edge i may follow `count` runs.
+  JSEGMENT_INLINE bool accepts(const Terms<A>& terms, int64_t i, int64_t count) const {
+    const int32_t group = terms.groups[i], previous = runs.group[count - 1];
+    return i < terms.size && static_cast<uint32_t>(terms.list[i]) < terms.rows &&
+           (group == previous || (group > previous && group <= last_group && count < most_runs));
+  }
+
+  // Notes that edge i starts a run, and returns the place of its total.
+  JSEGMENT_INLINE A* start_run(const Terms<A>& terms, int64_t i, int64_t run) const {
+    const int64_t group = terms.groups[i];
+    runs.group[run] = group;
+    runs.start[run] = i;
+    return matrix + (by_group ? group : run) * width;
+  }
+
+  JSEGMENT_INLINE void end(int64_t i, int64_t count) const {
+    runs.count = count;
+    runs.start[count] = i;
+  }
+};
+
+enum class Weights { kNone, kOne, kEachVector };
+
+// Each special case is a loop to compile, so only the usual kind of sum has them all.
+template <class Combine, class T, Weights kWeights>
+constexpr bool kIsUsual =
+    std::is_same_v<Combine, Sum> && std::is_same_v<T, float> && kWeights != Weights::kEachVector;
+
+// The totals of one run in a tile of more than K - 2 and at most K vectors of N columns. A vector
+// that would pass its end is moved back and overlaps its neighbour, so that no width needs a mask.
+// GCC keeps these arrays in registers as members, but not as locals that nested lambdas capture.
+template <class Combine, class T, Weights kWeights, int N, int K, class A>
+class TileTotals {
+ public:
+  JSEGMENT_INLINE TileTotals(const Terms<A>& terms, Range tile)
+      : data(reinterpret_cast<const char*>(static_cast<const T*>(terms.data) + tile.begin)),
+        row_bytes(terms.stride * sizeof(T)),
+        heads_(terms.heads),
+        column_(tile.begin) {
+    const int columns = tile.size(), span = terms.head_width;
+    unrolled<K>([&](int k) JSEGMENT_LAMBDA {
+      at_[k] = k < std::max(1, K - 2) ? k * N : std::min(k * N, columns - N);
+      head_[k] = static_cast<int>(column_ + at_[k]) / span;
+      piece_[k] = earlier_[k] = identity();
+    });
+  }
+
+  JSEGMENT_INLINE void add(int64_t number, const A* weights, int64_t edge) {
+    const T* row = reinterpret_cast<const T*>(data + number * row_bytes);
+    unrolled<K>([&](int k) JSEGMENT_LAMBDA {
+      const V term = load<A, N>(row + at_[k]);
+      if constexpr (kWeights == Weights::kNone) {
+        piece_[k] = Combine::apply(piece_[k], term);
+      } else {
+        const int64_t which = kWeights == Weights::kOne ? edge : edge * heads_ + head_[k];
+        piece_[k] = multiply_add(weights[which], term, piece_[k]);
+      }
+    });
+  }
+
+  JSEGMENT_INLINE void end_piece() {
+    unrolled<K>([&](int k) JSEGMENT_LAMBDA {
+      earlier_[k] = Combine::apply(earlier_[k], piece_[k]);
+      piece_[k] = identity();
+    });
+  }
+
+  JSEGMENT_INLINE void end_run(A* row) {
+    unrolled<K>([&](int k) JSEGMENT_LAMBDA {
+      store<A, N>(row + column_ + at_[k], Combine::apply(earlier_[k], piece_[k]));
+      piece_[k] = earlier_[k] = identity();
+    });
+  }
+
+  const char* const data;
+  const int64_t row_bytes;
+
+ private:
+  using V = Register<A, N>;
+  static JSEGMENT_INLINE V identity() { return splat<V>(Combine::template kIdentity<A>); }
+
+  const int64_t heads_, column_;
+  int64_t at_[K], head_[K];
+  V piece_[K], earlier_[K];  // The run's terms in this piece, and in those before it.
+};
+
+// The loop is over pieces and not over runs. So its prefetches keep an even pace, and the start of
+// a run is the only branch that is hard to predict.
+template <class Combine, class T, Weights kWeights, int N, int K, class A>
+void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
+  // On narrow sums, the loop's own branches would cost as much as the rows.
+  constexpr bool kUnrolls = K <= 2 && kIsUsual<Combine, T, kWeights> && kVectorBytes > 16;
+  TileTotals<Combine, T, kWeights, N, K, A> totals(terms, tile);
+  const Lookahead<K * N * sizeof(T)> lookahead(terms, totals.data, totals.row_bytes,
+                                               tile.size() * sizeof(T));
+  A* to = sweep.first;
+  int64_t i = 0, count = 1;
+  const auto add = [&](int64_t edge, unsigned starts_run, Cache cache) JSEGMENT_LAMBDA {
+    if (__builtin_expect(starts_run, 0)) {
+      totals.end_run(to);
+      to = sweep.start_run(terms, edge, count++);
+    }
+    lookahead.expect(cache, terms.list + edge);
+    totals.add(terms.list[edge], terms.weights, edge);
+  };
+  const auto add_whole_pieces = [&](Cache cache) JSEGMENT_LAMBDA {
+    for (Piece next; i + kPiece <= terms.size; i += kPiece, totals.end_piece()) {
+      prefetch_list(terms.list + i);
+      prefetch_list(terms.groups + i);
+      if constexpr (kWeights == Weights::kOne) prefetch_list(terms.weights + i);
+      if (!next.read(terms.groups + i, terms.list + i, terms.rows) ||
+          terms.groups[i + kPiece] > sweep.last_group || !next.fits(sweep.most_runs - count)) {
+        return;
+      }
+      if constexpr (kUnrolls) {
+#pragma GCC unroll 16
+        for (int j = 0; j < kPiece; ++j) add(i + j, next.starts & 1u << j, cache);
+      } else {
+        unsigned starts = next.starts;
+        for (int64_t j = i; j < i + kPiece; ++j, starts >>= 1) add(j, starts & 1, cache);
+      }
+    }
+  };
+  if (kUnrolls && lookahead.cache == Cache::kNone) {
+    add_whole_pieces(Cache::kNone);
+  } else if (kUnrolls && lookahead.cache == Cache::kFirst) {
+    add_whole_pieces(Cache::kFirst);
+  } else {
+    add_whole_pieces(kUnrolls ? Cache::kSecond : lookahead.cache);
+  }
+  // What is left of a piece, or one that has a fault, goes edge by edge.
+  for (const int64_t end = i + kPiece; i < end && sweep.accepts(terms, i, count); ++i)
+    add(i, terms.groups[i] != sweep.runs.group[count - 1], lookahead.cache);
+  totals.end_run(sweep.last);
+  sweep.end(i, count);
+}
+
+template <class Combine, class T, Weights kWeights>
+constexpr int kMostVectors = kIsUsual<Combine, T, kWeights> ? kVectorsInRegisters : 8;
+
+// Picks the fewest vectors that cover a tile.
+template <class Combine, class T, Weights kWeights, int K = 1, class A>
+void sweep_vectors(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
+  constexpr int kMost = kMostVectors<Combine, T, kWeights>;
+  if constexpr (K < kMost) {
+    constexpr int kNext = K + (K < (kMost > 8 ? 8 : 2) ? 1 : 2);
+    if (tile.size() > K * kLanes<A>)
+      return sweep_vectors<Combine, T, kWeights, kNext>(terms, sweep, tile);
+  }
+  sweep_tile<Combine, T, kWeights, kLanes<A>, K>(terms, sweep, tile);
+}
+
+// A tile of 2 to 2N - 1 columns.
+template <class Combine, Weights kWeights, int N, class A>
+void sweep_narrow(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
+  if constexpr (N >= (kWeights == Weights::kEachVector ? kNarrowestHead : 2)) {
+    if (tile.size() > N) return sweep_tile<Combine, A, kWeights, N, 2>(terms, sweep, tile);
+    if (tile.size() == N) return sweep_tile<Combine, A, kWeights, N, 1>(terms, sweep, tile);
+    sweep_narrow<Combine, kWeights, N / 2>(terms, sweep, tile);
+  }
+}
+
+// Cuts the columns into tiles that fit in the registers.
+template <class Combine, Weights kWeights, class A>
+void sweep_columns(const Terms<A>& terms, const Sweep<A>& sweep, Range columns) {
+  constexpr int N = kLanes<A>;
+  if (columns.size() < N) return sweep_narrow<Combine, kWeights, N / 2>(terms, sweep, columns);
+  with_stored<A>(terms.type, [&](auto stored) {
+    using T = decltype(stored);
+    constexpr int kMost = kMostVectors<Combine, T, kWeights>;
+    const int vectors = (columns.size() + N - 1) / N, tiles = (vectors + kMost - 1) / kMost;
+    Range tile{columns.begin, columns.begin};
+    for (int i = 1; i <= tiles; ++i) {
+      tile = {tile.end, i == tiles ? columns.end : columns.begin + vectors * i / tiles * N};
+      sweep_vectors<Combine, T, kWeights>(terms, sweep, tile);
+    }
+  });
+}
+
+// Several passes over consecutive rows, for a few columns each, would not read memory in order.
+template <class Combine, bool kWeighted, class A>
+void sweep_in_memory(const Terms<A>& terms, const Sweep<A>& sweep) {
+  with_stored<A>(terms.type, [&](auto stored) {
+    const int width = sweep.width, lead = rows_ahead<A>(width);
+    A* to = sweep.first;
+    for (int64_t i = 0, count = 1;; to = sweep.start_run(terms, i, count++)) {
+      int64_t end = i;
+      while (end < terms.size && terms.groups[end] == terms.groups[i]) ++end;
+      const bool last = !sweep.accepts(terms, end, count);
+      if (last) to = sweep.last;
+      set(to, Combine::template kIdentity<A>, width);
+      for (; i < end; ++i) {
+        terms.template combine_into<Combine, decltype(stored), kWeighted>(to, width, i, lead,
+                                                                          [](A*) {});
+      }
+      if (last) return sweep.end(end, count);
+    }
+  });
+}
+
+template <class Combine, class A>
+void sweep_rows(const Terms<A>& terms, const Sweep<A>& sweep) {
+  sweep.start_run(terms, 0, 0);
+  const Range all{0, sweep.width};
+  const bool streamed = terms.consecutive && !fits_registers<A>(sweep.width);
+  if constexpr (std::is_same_v<Combine, Sum> && std::is_floating_point_v<A>) {
+    if (terms.weights) {
+      if (streamed) return sweep_in_memory<Sum, true>(terms, sweep);
+      if (terms.heads == 1) return sweep_columns<Sum, Weights::kOne>(terms, sweep, all);
+      // No vector may span two heads.
+      const int step = terms.head_width % kLanes<A> ? terms.head_width : sweep.width;
+      for (int column = 0; column < sweep.width; column += step)
+        sweep_columns<Sum, Weights::kEachVector>(terms, sweep, {column, column + step});
+      return;
+    }
+  }
+  if (streamed) return sweep_in_memory<Combine, false>(terms, sweep);
+  sweep_columns<Combine, Weights::kNone>(terms, sweep, all);
+}
+
+}  // namespace jsegment

@@ -1,0 +1,73 @@
+"""The CPU's loop over sorted rows checks its own edges, so one fault is tried at every place."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jsegment
+from tests.support import KERNELS
+
+pytestmark = [KERNELS, pytest.mark.once]
+ROWS, EDGES = 50, 2200
+# Around the ends of the pieces of 16 edges, of the blocks of 1024, and of the whole list.
+PLACES = [*range(35), *range(1005, 1043), *range(EDGES - 50, EDGES)]
+
+
+def with_faults(indices, ids, segments):
+    """Gives a batch of edges, in which each example has one fault."""
+    faults = [(0, -1), (0, ROWS), (1, -(2**31)), (1, segments), (1, 0), (1, segments - 1)]
+    batch = np.tile([indices, ids], (len(faults), len(PLACES), 1, 1)).astype(np.int32)
+    for examples, (end, value) in zip(batch, faults, strict=True):
+        examples[np.arange(len(PLACES)), end, PLACES] = value
+    return batch.reshape(-1, 2, EDGES).swapaxes(0, 1)
+
+
+def expected(op, terms, ids, segments):
+    counts = np.bincount(ids, minlength=segments)[:, None]
+    order = np.argsort(ids, kind="stable")
+    starts = np.searchsorted(ids[order], np.flatnonzero(counts))
+    totals = np.full((segments, terms.shape[1]), 7.0, np.float32)
+    totals[counts[:, 0] > 0] = (np.maximum if op == "max" else np.add).reduceat(
+        terms[order], starts
+    )
+    return totals / np.maximum(counts, 1, dtype=np.float32) if op == "mean" else totals
+
+
+@pytest.mark.parametrize(
+    ("op", "width", "segments", "dtype", "gathers"),
+    [
+        ("sum", 17, 90, np.float32, True),  # Straight to the result.
+        ("sum", 70, 1500, np.float32, True),  # With gaps.
+        ("mean", 20, 500, np.float32, True),  # Scaled where they lie.
+        ("mean", 3, 90, np.float32, True),  # Through a buffer.
+        ("max", 100, 400, jnp.bfloat16, True),  # Which fills within a piece.
+        ("sum", 8, 90, np.float32, False),
+        ("max", 130, 90, np.float32, False),  # Too wide for the registers.
+        ("mean", 33, EDGES, np.float32, False),  # A row for each segment.
+    ],
+)
+def test_one_fault(op, width, segments, dtype, gathers):
+    rng = np.random.default_rng(0)
+    ids = np.arange(EDGES) if segments == EDGES else np.sort(rng.integers(segments, size=EDGES))
+    # Small integers, whose sums are exact in any order.
+    table = rng.integers(-9, 9, (ROWS if gathers else EDGES, width)).astype(dtype)
+    weights = rng.integers(1, 4, EDGES).astype(dtype) if gathers and op != "max" else None
+    options = {"fill_value": 7, "validate": False, "implementation": "native"}
+
+    def reduce(indices, ids):
+        if not gathers:
+            return getattr(jsegment, f"segment_{op}")(table, ids, segments, **options)
+        return jsegment.gather_reduce(
+            table, indices, ids, segments, op=op, weights=weights, **options
+        )
+
+    batch = with_faults(rng.integers(ROWS, size=EDGES), ids, segments)
+    batch = batch if gathers else batch[:, 2 * len(PLACES) :]
+    results = np.asarray(jax.jit(jax.vmap(reduce))(*batch))
+    table = table.astype(np.float32)
+    for result, indices, ids in zip(results, *batch, strict=True):
+        live = (ids >= 0) & (ids < segments) & (indices >= 0) & (indices < ROWS)
+        terms = table[indices[live]] if gathers else table[live]
+        terms = terms if weights is None else terms * weights[live, None]
+        assert np.array_equal(result, expected(op, terms, ids[live], segments))
