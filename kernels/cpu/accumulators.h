@@ -44,7 +44,19 @@ struct Accumulators {
     });
   }
 
-  void add(const Terms<A>& terms, const int32_t* groups) const {
+  void add(const Terms<A>& terms) const {
+    const int32_t* const groups = terms.groups;
+    if constexpr (kSpills) {
+      constexpr int N = kLanes<A>;
+      if (width > kNarrow && width <= kUnrolledVectors * N && terms.type == kTypeOf<A> &&
+          (terms.heads == 1 || terms.head_width % N == 0)) {
+        return with_count<kUnrolledVectors>((width + N - 1) / N, [&](auto vectors) {
+          if (!terms.weights) return add_vectors<vectors, Weights::kNone>(*this, terms);
+          if (terms.heads == 1) return add_vectors<vectors, Weights::kOne>(*this, terms);
+          add_vectors<vectors, Weights::kEachVector>(*this, terms);
+        });
+      }
+    }
     if (width > kNarrow || (terms.weights && (!kSpills || terms.heads > 1)) ||
         terms.type != kTypeOf<A>) {
       return with_stored<A>(terms.type, [&](auto stored) {
@@ -186,6 +198,53 @@ struct Accumulators {
       expect(groups[i + kAhead]);
       prefetch(data, terms.template ahead<A>(i), 1);
       add(groups[i], data + terms.list[i] * terms.stride, kWeighted ? terms.weights[i] : 1);
+    }
+  }
+
+  // Sums rows of K vectors. The last overlaps the one before it, so all are read before any is
+  // written.
+  template <int K, Weights kWeights>
+  __attribute__((noinline)) static void add_vectors(const Accumulators& self,
+                                                    const Terms<A> terms) {
+    constexpr int N = kLanes<A>;
+    constexpr Int<(K * kVectorBytes + 63) / 64> kLines;
+    A* const totals = self.totals;
+    uint8_t* const ticks = self.ticks;
+    const A* const data = static_cast<const A*>(terms.data);
+    const int32_t *const groups = terms.groups, *const list = terms.list;
+    const int64_t width = self.width, size = terms.size;
+    // Sorted ids come back to one row, and need no hint.
+    const bool repeats = !terms.consecutive && is_near(list, size);
+    const int64_t reach = self.groups + (terms.consecutive || repeats ? 0 : terms.rows);
+    const Cache for_totals = cache_for_gather(reach * width * sizeof(A), K * kVectorBytes);
+    const Cache for_rows = terms.consecutive ? Cache::kFirst : repeats ? Cache::kNone : for_totals;
+    const int64_t lead = rows_ahead_of_pair(for_totals, K * kVectorBytes);
+    int64_t head[K];
+    unrolled<K>([&](int k) JSEGMENT_LAMBDA { head[k] = k * N / terms.head_width; });
+    for (int64_t i = 0; i < size; ++i) {
+      if (i % 16 == 0) {
+        prefetch_list(groups + i);
+        prefetch_list(list + i);
+        if constexpr (kWeights == Weights::kOne) prefetch_list(terms.weights + i);
+      }
+      prefetch_row(for_totals, totals, groups[i + lead] * width * sizeof(A), kLines);
+      prefetch_row(for_rows, data, list[i + lead] * terms.stride * sizeof(A), kLines);
+      const int64_t group = groups[i];
+      const A* row = data + list[i] * terms.stride;
+      A* total = totals + group * width;
+      Vector<A, N> sums[K];
+      unrolled<K>([&](int k) JSEGMENT_LAMBDA {
+        const int64_t at = k < K - 1 ? k * N : width - N;
+        auto term = load<A, N>(row + at);
+        if constexpr (kWeights == Weights::kOne) term *= terms.weights[i];
+        if constexpr (kWeights == Weights::kEachVector)
+          term *= terms.weights[i * terms.heads + head[k]];
+        sums[k] = load<A, N>(total + at) + term;
+      });
+      unrolled<K>([&](int k) JSEGMENT_LAMBDA {
+        store<A, N>(total + (k < K - 1 ? k * N : width - N), sums[k]);
+      });
+      self.tick(ticks, group);
     }
   }
 

@@ -32,47 +32,55 @@ JSEGMENT_INLINE V fold_together(const V* vectors) {
   }
 }
 
-// The dot products of each edge's table row and segment row, for heads of at least N columns.
-template <class T, int N, class Span, class A>
-void dot_vectors(const Job& job, const Block& block, Span span, A* to) {
+// The dot products of each edge's table row and segment row. A head has `before` whole vectors of N
+// columns, and a last one that overlaps them and leaves out the lanes that they share. Each count
+// may be a constant.
+template <class T, int N, class Heads, class Before, class Lines, class A>
+__attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, Heads heads,
+                                           Before before, Lines lines, A* to) {
   using V = Vector<A, N>;
-  const int64_t width = job.width, heads = width / span, whole = (span - 1) / N * N;
-  const int64_t row_bytes = job[kTable].row_bytes();
+  const int64_t span = job.head_width, row_bytes = job[kTable].row_bytes();
   const char* table = job[kTable].data + block.row.first * row_bytes;
   const char* segments = job[kSegments].data;
   const int32_t *rows = block.row.list, *ids = block.segment.list;
-  const int lead = rows_ahead_of_gather(width * sizeof(T));
   // Sorted ids come back to one row, and need no hint.
-  const bool scattered = static_cast<uint32_t>(ids[block.size - 1] - ids[0]) >= block.size + 0u ||
-                         static_cast<uint32_t>(ids[block.size / 2] - ids[0]) >= block.size + 0u;
-  // The last vector overlaps the one before it, and leaves out the lanes that they share.
-  const auto fresh = load<A, N>(Index::from(0).list) >= static_cast<A>(whole + N - span);
+  const bool scattered = !is_near(ids, block.size);
+  const int64_t reach = (job[kIndices] ? job.table_rows : job.edges) + scattered * job.num_segments;
+  const Cache for_rows = cache_for_gather(reach * row_bytes, 64 * lines);
+  const Cache for_ids = scattered ? for_rows : Cache::kNone;
+  const int64_t lead = rows_ahead_of_pair(for_rows, 64 * lines);
+  const auto fresh = load<A, N>(Index::from(0).list) >= static_cast<A>((before + 1) * N - span);
 
-  V products[N] = {};
-  int held = 0;
-  for (int i = 0; i < block.size; ++i) {
-    const T* x = reinterpret_cast<const T*>(table + rows[i] * row_bytes);
-    const T* y = reinterpret_cast<const T*>(segments + ids[i] * row_bytes);
-    const int64_t next_x = (int64_t{rows[i + lead]} - rows[i]) * row_bytes;
-    const int64_t next_y = scattered ? (int64_t{ids[i + lead]} - ids[i]) * row_bytes : 0;
-    for (int64_t head = 0; head < heads; ++head, x += span, y += span) {
-      const auto product = [&](int64_t c, int64_t hint) JSEGMENT_LAMBDA {
-        prefetch(x + hint, next_x, 1);
-        if (scattered) prefetch(y + hint, next_y, 1);
-        return load<A, N>(x + c) * load<A, N>(y + c);
-      };
-      V sum = product(span - N, span - 1);
-      if (whole + N != span) sum = fresh ? sum : 0;
-      for (int64_t c = 0; c < whole; c += N) sum += product(c, c);
-      products[held] = sum;
-      if (++held < N) continue;
-      store<A, N>(to, fold_together<N, N>(products));
-      to += N;
-      held = 0;
+  V products[kPanel];  // Of N edges.
+  for (int64_t first = 0; first < block.size; first += N) {
+    prefetch_list(rows + first);
+    prefetch_list(ids + first);
+    V* product = products;
+    for (int64_t i = first, end = std::min<int64_t>(block.size, first + N); i < end; ++i) {
+      prefetch_row(for_rows, table, rows[i + lead] * row_bytes, lines);
+      prefetch_row(for_ids, segments, ids[i + lead] * row_bytes, lines);
+      const T* x = reinterpret_cast<const T*>(table + rows[i] * row_bytes);
+      const T* y = reinterpret_cast<const T*>(segments + ids[i] * row_bytes);
+      repeat(heads, [&](int64_t) JSEGMENT_LAMBDA {
+        const int64_t last = before == 0 ? 0 : span - N;
+        V sum = load<A, N>(x + last) * load<A, N>(y + last);
+        if (before != 0) sum = fresh ? sum : 0;
+        repeat(before, [&](int64_t k) JSEGMENT_LAMBDA {
+          sum += load<A, N>(x + k * N) * load<A, N>(y + k * N);
+        });
+        *product++ = sum;
+        x += span;
+        y += span;
+      });
+    }
+    const V* next = products;
+    for (; next + N <= product; next += N, to += N) store<A, N>(to, fold_together<N, N>(next));
+    if (const int64_t left = product - next) {
+      std::fill_n(product, N - left, V{});
+      const V sums = fold_together<N, N>(next);
+      std::memcpy(to, &sums, left * sizeof(A));
     }
   }
-  const V last = fold_together<N, N>(products);
-  std::memcpy(to, &last, held * sizeof(A));
 }
 
 template <class T, int N, class A>
@@ -81,8 +89,25 @@ bool dot_by_span(const Job& job, const Block& block, A* to) {
     return false;
   } else {
     if (job.head_width < N) return dot_by_span<T, N / 2>(job, block, to);
-    job.head_width == N ? dot_vectors<T, N>(job, block, Int<N>{}, to)
-                        : dot_vectors<T, N>(job, block, job.head_width, to);
+    const int64_t heads = job.width / job.head_width, before = (job.head_width - 1) / N;
+    const int64_t lines = (job.width * sizeof(T) + 63) / 64;
+    if constexpr (std::is_same_v<T, float>) {
+      if (heads * (before + 1) <= kUnrolledVectors) {
+        with_count<kUnrolledVectors>(heads, [&](auto count) {
+          constexpr int kHeads = count, kRoom = kUnrolledVectors / kHeads;
+          with_count < N == kLanes<A> ||
+              kRoom<2 ? kRoom : 2>(
+                  before + 1,
+                  [&](auto vectors) {
+                    constexpr int K = vectors, kLines = (kHeads * K * N * sizeof(T) + 63) / 64;
+                    dot_vectors<T, N>(job, block, Int<kHeads>{}, Int<K - 1>{}, Int<kLines>{}, to);
+                  });
+        });
+        return true;
+      }
+    }
+    before == 0 ? dot_vectors<T, N>(job, block, heads, Int<0>{}, lines, to)
+                : dot_vectors<T, N>(job, block, heads, before, lines, to);
     return true;
   }
 }

@@ -43,6 +43,12 @@ struct Range {
   int64_t size() const { return end - begin; }
 };
 
+// Guesses whether a list's entries are close together, as sorted ids are.
+inline bool is_near(const int32_t* list, uint32_t size) {
+  return static_cast<uint32_t>(list[size - 1] - list[0]) < size &&
+         static_cast<uint32_t>(list[size / 2] - list[0]) < size;
+}
+
 inline Role order_role(const Job& job) { return job.by_ids() ? kIdsOrder : kIndicesOrder; }
 
 class EdgeReader {

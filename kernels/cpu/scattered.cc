@@ -101,7 +101,7 @@ class Scatter {
     TermReader<A> source(job_);
     for (int64_t position = edges.begin; position < edges.end; position += kBlock) {
       source.for_parts(reader.read(position, edges.end),
-                       [&](const Terms<A>& terms) { accumulators.add(terms, terms.groups); });
+                       [&](const Terms<A>& terms) { accumulators.add(terms); });
     }
     if (parts_ == 1 && (!direct_ || counted_ || accumulators.any_lap)) finish(owned);
   }

@@ -210,6 +210,25 @@ JSEGMENT_INLINE void unrolled(const Body& body) {
   }
 }
 
+// The same for a count that may be known only at run time.
+template <class Count, class Body>
+JSEGMENT_INLINE void repeat(Count count, const Body& body) {
+  if constexpr (std::is_integral_v<Count>) {
+    for (Count k = 0; k < count; ++k) body(k);
+  } else {
+    unrolled<Count::value>(body);
+  }
+}
+
+// Calls body(Int<count>), for a count from 1 to kMost.
+template <int kMost, class Body>
+JSEGMENT_INLINE void with_count(int64_t count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  }
+  body(Int<kMost>{});
+}
+
 template <int N, class Body>
 JSEGMENT_INLINE void for_remainder(int64_t width, int64_t column, const Body& body) {
   if constexpr (N > 0) {
@@ -270,6 +289,19 @@ JSEGMENT_INLINE void prefetch(const void* base, int64_t offset, int64_t bytes) {
 #pragma GCC unroll 4
   for (int64_t done = 0; done < bytes; done += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + done), 0, kOnce ? 0 : 3);
+  }
+}
+
+// Asks for `lines` cache lines, from the start of a row of a matrix on.
+template <class Count>
+JSEGMENT_INLINE void prefetch_row(Cache cache, const void* matrix, int64_t offset, Count lines) {
+  const auto line = [=](int64_t k) JSEGMENT_LAMBDA {
+    return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(matrix) + offset + 64 * k);
+  };
+  if (cache == Cache::kFirst) {
+    repeat(lines, [&](int64_t k) JSEGMENT_LAMBDA { __builtin_prefetch(line(k), 0, 3); });
+  } else if (cache == Cache::kSecond) {
+    repeat(lines, [&](int64_t k) JSEGMENT_LAMBDA { __builtin_prefetch(line(k), 0, 2); });
   }
 }
 

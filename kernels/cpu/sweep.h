@@ -46,8 +46,6 @@ struct Sweep {
   }
 };
 
-enum class Weights { kNone, kOne, kEachVector };
-
 // Each special case is a loop to compile, so only the usual kind of sum has them all.
 template <class Combine, class T, Weights kWeights>
 constexpr bool kIsUsual =

@@ -23,6 +23,9 @@ int rows_ahead(int64_t width) {
   return std::clamp<int64_t>(kStreamAhead / (width * sizeof(A)), kFewestRowsAhead, kAhead);
 }
 
+// How a loop finds the weight for a vector of a row.
+enum class Weights { kNone, kOne, kEachVector };
+
 // Terms as a reduction reads them: row i is at data + list[i] * stride, times its weights.
 template <class A>
 struct Terms {

@@ -26,7 +26,7 @@ static_assert(kPiece + kBlock / kPiece <= kLap);
 // Bytes ahead of a sequential read. The kernels take turns on several streams, a block at a time,
 // and the processor's own prefetcher does not keep up with that.
 constexpr int64_t kStreamAhead = 4096;
-// The same for a sweep's lists, which may be checked a block at a time before it starts.
+// The same for lists of edges, which may be checked a block before their rows are read.
 constexpr int64_t kListAhead = 4 * kBlock + 512;
 // Entries past the end of a list that may be read. As many rows cover the latency of memory.
 constexpr int kAhead = 32;
@@ -34,10 +34,6 @@ constexpr int kFewestRowsAhead = 4;  // However wide they are.
 // The processor follows a stream of rows this long better than it follows so many hints.
 constexpr int kStreamedRowBytes = 256;
 
-// A dot product asks for its rows this far ahead: more lines in flight would only queue.
-constexpr int rows_ahead_of_gather(int bytes) {
-  return bytes <= 128 ? kAhead : bytes <= 512 ? kAhead / 2 : kAhead / 4;
-}
 // A table this small is read from the second cache, whose latency the processor hides by itself.
 constexpr int64_t kCachedTableBytes = 1 << 19;
 
@@ -48,6 +44,10 @@ constexpr int64_t kFarTableBytes = 3 << 20;
 enum class Cache { kNone, kFirst, kSecond };
 // A sweep asks for rows this far ahead. The first cache can wait for fewer lines at once.
 constexpr int rows_ahead_in(Cache cache) { return cache == Cache::kFirst ? kAhead / 2 : kAhead; }
+// A dot product or a scatter may wait for two rows at each edge, so it asks for wide ones later.
+constexpr int rows_ahead_of_pair(Cache cache, int64_t bytes) {
+  return rows_ahead_in(cache) / (bytes <= 512 ? 1 : 2);
+}
 inline Cache cache_for_gather(int64_t table_bytes, int row_bytes) {
 #ifdef __x86_64__
   if (__builtin_cpu_is("intel"))
@@ -70,6 +70,9 @@ constexpr int kVectorsInRegisters = 12;
 #else
 constexpr int kVectorsInRegisters = 8;
 #endif
+// Dot products and scatters are unrolled for rows of up to this many vectors. On far rows, a loop
+// over the vectors took over twice as long.
+constexpr int kUnrolledVectors = 8;
 // Narrower heads are weighed in a buffer, rather than in a pass each.
 constexpr int kNarrowestHead = 8;
 
@@ -119,7 +122,7 @@ constexpr int64_t kGaplessRun = 4;
 
 // To read edges through a known sort costs a few cache misses each. That pays for gathered rows of
 // at least this width, if so many totals would otherwise be read and written beyond the cache.
-constexpr int64_t kOrderedWidth = 32, kOrderedTotals = 1 << 19;
+constexpr int64_t kOrderedWidth = 64, kOrderedTotals = 1 << 19;
 // Through a sort, every so many ids are read first. It is about the length of a usual run.
 constexpr int kProbeStride = 16;
 

@@ -184,8 +184,12 @@ def test_narrower_instruction_sets(isa):
         pytest.skip(f"{isa} is not narrower than what the other tests run on")
     assert f"({isa})" in run_python("-m", "jsegment", JSEGMENT_CPU_ISA=isa)
     options = ["-qx", "-p", "no:cacheprovider", "--hypothesis-profile=short"]
-    tests = ["tests/ops/test_properties.py", "tests/ops/test_reductions.py"]
-    chosen = "(properties or exactly or Accuracy) and not xla"
+    tests = [
+        "tests/ops/test_properties.py",
+        "tests/ops/test_reductions.py",
+        "tests/backends/test_loops.py",
+    ]
+    chosen = "(properties or exactly or Accuracy or vectors) and not xla"
     run_python("-m", "pytest", *options, *tests, "-k", chosen, JSEGMENT_CPU_ISA=isa)
 
 

@@ -226,24 +226,10 @@ def test_refusals(call, error, message):
 
 
 @KERNELS
-def test_every_width_and_head_has_the_right_tiles():
-    indices, ids = random_ids(700, 30), random_ids(700, 9, ordered=True) ** 2 // 8
-    widths = [(1, width) for width in (6, 15, 31, 48, 81, 97, 113, 150, 177, 209, 241, 257, 400)]
-    for heads, span in [*widths, (8, 8), (4, 18), (3, 9), (5, 4), (9, 32)]:
-        table, weights = normal(30, heads, span).round(), normal(700, heads, seed=1).round()
-        cotangent = normal(9, heads, span, seed=2).round()
-        value, backward = jax.vjp(
-            lambda t, w: gather_reduce(t, indices, ids, 9, weights=w), table, weights
-        )
-        expected = oracle.gather_reduce("sum", table, indices, ids, 9, weights, cotangent)
-        jax.tree.map(np.testing.assert_array_equal, (value, *backward(cotangent)), expected)
-
-
-@KERNELS
-@pytest.mark.parametrize("width", [32, 33])  # Both sides of kOrderedTotals.
-@pytest.mark.parametrize("used", [50, 2**14])
+@pytest.mark.parametrize("width", [64, 65])  # Both sides of kOrderedTotals.
+@pytest.mark.parametrize("used", [50, 2**13])
 def test_shuffled_edges_are_read_through_their_sort(width, used):
-    size = 2**14
+    size = 2**13
     indices, ids = (size // used * random_ids(5000, used, seed=i, padding=0.1) for i in (0, 1))
     table, weights, cotangent = normal(size, width), normal(5000), normal(size, width, seed=1)
     graph = [Segments.from_ids(each, size) for each in (indices, ids)]

@@ -1,4 +1,4 @@
-"""The CPU's loop over sorted rows checks its own edges, so one fault is tried at every place."""
+"""The CPU's inner loops, on small integers, whose sums are exact in any order."""
 
 import jax
 import jax.numpy as jnp
@@ -47,10 +47,9 @@ def expected(op, terms, ids, segments):
         ("mean", 33, EDGES, np.float32, False),  # A row for each segment.
     ],
 )
-def test_one_fault(op, width, segments, dtype, gathers):
+def test_a_sweep_finds_one_fault_at_any_place(op, width, segments, dtype, gathers):
     rng = np.random.default_rng(0)
     ids = np.arange(EDGES) if segments == EDGES else np.sort(rng.integers(segments, size=EDGES))
-    # Small integers, whose sums are exact in any order.
     table = rng.integers(-9, 9, (ROWS if gathers else EDGES, width)).astype(dtype)
     weights = rng.integers(1, 4, EDGES).astype(dtype) if gathers and op != "max" else None
     options = {"fill_value": 7, "validate": False, "implementation": "native"}
@@ -71,3 +70,34 @@ def test_one_fault(op, width, segments, dtype, gathers):
         terms = table[indices[live]] if gathers else table[live]
         terms = terms if weights is None else terms * weights[live, None]
         assert np.array_equal(result, expected(op, terms, ids[live], segments))
+
+
+@pytest.mark.parametrize("ordered", [True, False], ids=["sorted", "shuffled"])
+def test_each_count_of_vectors(ordered):
+    # Heads and their width: a row of each unrolled length, whole and with an overlap, and longer.
+    spans = (4, 6, 8, 15, 31, 48, 128, 150, 177, 209, 241, 256, 257, 400, *range(17, 130, 16))
+    shapes = [(1, span) for span in spans]
+    shapes += [(5, 4), (3, 9), (8, 8), (9, 8), (3, 16), (8, 16), (4, 18), (4, 32), (9, 32), (2, 50)]
+    rng = np.random.default_rng(1)
+    indices, ids = rng.integers(-1, ROWS, (2, 1100))
+    ids = np.sort(ids) ** 3 // ROWS**2 if ordered else ids  # Long runs and short ones.
+    live = (indices >= 0) & (ids >= 0)
+
+    def draw(*shape):
+        return rng.integers(-9, 9, shape).astype(np.float32)
+
+    def products(table, weights, cotangent):
+        def reduce(table, weights):
+            return jsegment.gather_reduce(table, indices, ids, ROWS, weights=weights)
+
+        value, backward = jax.vjp(reduce, table, weights)
+        return value, *backward(cotangent)
+
+    problems = [(draw(ROWS, *s), draw(len(ids), s[0]), draw(ROWS, *s)) for s in shapes]
+    results = jax.jit(lambda problems: [products(*each) for each in problems])(problems)
+    for (table, weights, cotangent), result in zip(problems, results, strict=True):
+        value, gradient = np.zeros_like(table), np.zeros_like(table)
+        np.add.at(value, ids[live], (table[indices] * weights[..., None])[live])
+        np.add.at(gradient, indices[live], (cotangent[ids] * weights[..., None])[live])
+        dots = (table[indices] * cotangent[ids]).sum(-1) * live[:, None]
+        jax.tree.map(np.testing.assert_array_equal, result, (value, gradient, dots))
