@@ -194,9 +194,14 @@ struct Accumulators {
         }
       }
     }
+    const int64_t reach = (self.groups * width + terms.rows * terms.stride) * sizeof(A);
+    const bool hints = terms.consecutive || reach > kCachedTableBytes;
     for (; i < terms.size; ++i) {
-      expect(groups[i + kAhead]);
-      prefetch(data, terms.template ahead<A>(i), 1);
+      if (i % kStep == 0) terms.template expect_lists<kWeighted>(i);
+      if (hints) {
+        expect(groups[i + kAhead]);
+        prefetch(data, terms.template ahead<A>(i), 1);
+      }
       add(groups[i], data + terms.list[i] * terms.stride, kWeighted ? terms.weights[i] : 1);
     }
   }
@@ -222,11 +227,7 @@ struct Accumulators {
     int64_t head[K];
     unrolled<K>([&](int k) JSEGMENT_LAMBDA { head[k] = k * N / terms.head_width; });
     for (int64_t i = 0; i < size; ++i) {
-      if (i % 16 == 0) {
-        prefetch_list(groups + i);
-        prefetch_list(list + i);
-        if constexpr (kWeights == Weights::kOne) prefetch_list(terms.weights + i);
-      }
+      if (i % kPiece == 0) terms.template expect_lists<kWeights == Weights::kOne>(i);
       prefetch_row(for_totals, totals, groups[i + lead] * width * sizeof(A), kLines);
       prefetch_row(for_rows, data, list[i + lead] * terms.stride * sizeof(A), kLines);
       const int64_t group = groups[i];

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "cpu/lists.h"
+#include "cpu/prefetch.h"
 
 namespace jsegment {
 namespace {

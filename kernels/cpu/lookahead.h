@@ -7,7 +7,7 @@
 
 namespace jsegment {
 
-// For up to kBytes of each row. The list need not have been checked, since a prefetch never faults.
+// For up to kBytes of each row. The list need not have been checked.
 template <int kBytes>
 class Lookahead {
  public:

@@ -3,7 +3,7 @@
 
 #include "call.h"
 #include "cpu/edges.h"
-#include "cpu/simd.h"
+#include "cpu/prefetch.h"
 
 namespace jsegment {
 

@@ -281,34 +281,4 @@ JSEGMENT_INLINE A fold_lanes(Vector<A, N> value) {
   }
 }
 
-// Asks for `bytes` bytes at `base + offset`, which may lie anywhere. Those that are read kOnce do
-// not push other data out of the larger caches.
-template <bool kOnce = false>
-JSEGMENT_INLINE void prefetch(const void* base, int64_t offset, int64_t bytes) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
-#pragma GCC unroll 4
-  for (int64_t done = 0; done < bytes; done += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + done), 0, kOnce ? 0 : 3);
-  }
-}
-
-// Asks for `lines` cache lines, from the start of a row of a matrix on.
-template <class Count>
-JSEGMENT_INLINE void prefetch_row(Cache cache, const void* matrix, int64_t offset, Count lines) {
-  const auto line = [=](int64_t k) JSEGMENT_LAMBDA {
-    return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(matrix) + offset + 64 * k);
-  };
-  if (cache == Cache::kFirst) {
-    repeat(lines, [&](int64_t k) JSEGMENT_LAMBDA { __builtin_prefetch(line(k), 0, 3); });
-  } else if (cache == Cache::kSecond) {
-    repeat(lines, [&](int64_t k) JSEGMENT_LAMBDA { __builtin_prefetch(line(k), 0, 2); });
-  }
-}
-
-// Asks for the line kListAhead past an entry of a list, as far as the second cache.
-JSEGMENT_INLINE void prefetch_list(const void* entry) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(entry) + kListAhead),
-                     0, 2);
-}
-
 }  // namespace jsegment

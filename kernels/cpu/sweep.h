@@ -52,7 +52,7 @@ constexpr bool kIsUsual =
     std::is_same_v<Combine, Sum> && std::is_same_v<T, float> && kWeights != Weights::kEachVector;
 
 // The totals of one run in a tile of more than K - 2 and at most K vectors of N columns. A vector
-// that would pass its end is moved back and overlaps its neighbour, so that no width needs a mask.
+// that would pass its end is moved back and overlaps its neighbour, which is faster than a mask.
 // GCC keeps these arrays in registers as members, but not as locals that nested lambdas capture.
 template <class Combine, class T, Weights kWeights, int N, int K, class A>
 class TileTotals {
@@ -130,9 +130,7 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   };
   const auto add_whole_pieces = [&](Cache cache) JSEGMENT_LAMBDA {
     for (Piece next; i + kPiece <= terms.size; i += kPiece, totals.end_piece()) {
-      prefetch_list(terms.list + i);
-      prefetch_list(terms.groups + i);
-      if constexpr (kWeights == Weights::kOne) prefetch_list(terms.weights + i);
+      terms.template expect_lists<kWeights == Weights::kOne>(i);
       if (!next.read(terms.groups + i, terms.list + i, terms.rows) ||
           terms.groups[i + kPiece] > sweep.last_group || !next.fits(sweep.most_runs - count)) {
         return;

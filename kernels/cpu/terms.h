@@ -50,6 +50,14 @@ struct Terms {
     return rest;
   }
 
+  // Prefetches the lists, some way past entry i. One call in kPiece entries covers them.
+  template <bool kOneWeight>
+  JSEGMENT_INLINE void expect_lists(int64_t i) const {
+    prefetch_list(list + i);
+    prefetch_list(groups + i);
+    if constexpr (kOneWeight) prefetch_list(weights + i);
+  }
+
   // Bytes from `data` to the row that should be prefetched while row i is read.
   template <class T>
   JSEGMENT_INLINE int64_t ahead(int64_t i) const {
