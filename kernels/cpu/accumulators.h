@@ -45,7 +45,6 @@ struct Accumulators {
   }
 
   void add(const Terms<A>& terms) const {
-    const int32_t* const groups = terms.groups;
     if constexpr (kSpills) {
       constexpr int N = kLanes<A>;
       if (width > kNarrow && width <= kUnrolledVectors * N && terms.type == kTypeOf<A> &&
@@ -62,30 +61,30 @@ struct Accumulators {
       return with_stored<A>(terms.type, [&](auto stored) {
         using T = decltype(stored);
         if constexpr (std::is_same_v<Combine, Sum> && std::is_floating_point_v<A>) {
-          if (terms.weights) return add_wide<T, true>(*this, terms, groups);
+          if (terms.weights) return add_wide<T, true>(*this, terms);
         }
-        add_wide<T, false>(*this, terms, groups);
+        add_wide<T, false>(*this, terms);
       });
     }
     const auto add_columns = [&](auto columns) {
       if constexpr (kSpills) {
         if (terms.weights) {
-          if (cell_bits) return add_narrow<Count::kCells, Sum, true>(*this, terms, groups, columns);
-          return add_narrow<Count::kGroups, Sum, true>(*this, terms, groups, columns);
+          if (cell_bits) return add_narrow<Count::kCells, Sum, true>(*this, terms, columns);
+          return add_narrow<Count::kGroups, Sum, true>(*this, terms, columns);
         }
       }
       if constexpr (kIsExtreme<Combine>) {
         if (all_beat_identity(terms)) {
           using Quick = typename Combine::OfNumbers;
-          return add_narrow<Count::kNone, Quick>(*this, terms, groups, columns);
+          return add_narrow<Count::kNone, Quick>(*this, terms, columns);
         }
       }
       if constexpr (kSpills) {
-        if (cell_bits) return add_narrow<Count::kCells>(*this, terms, groups, columns);
+        if (cell_bits) return add_narrow<Count::kCells>(*this, terms, columns);
       } else {
-        if (!counted) return add_narrow<Count::kNone>(*this, terms, groups, columns);
+        if (!counted) return add_narrow<Count::kNone>(*this, terms, columns);
       }
-      add_narrow<Count::kGroups>(*this, terms, groups, columns);
+      add_narrow<Count::kGroups>(*this, terms, columns);
     };
     width == kNarrow ? add_columns(Int<kNarrow>{}) : with_width(width, add_columns);
   }
@@ -147,7 +146,8 @@ struct Accumulators {
   // change anything else.
   template <Count kCount, class Step = Combine, bool kWeighted = false, class Width>
   __attribute__((noinline)) static void add_narrow(const Accumulators& self, const Terms<A> terms,
-                                                   const int32_t* groups, Width width) {
+                                                   Width width) {
+    const int32_t* const groups = terms.groups;
     constexpr int kStep = 16;
     const int bits =
         kCount == Count::kCells ? shared_bits(std::is_same_v<Width, Int<1>> ? 1 : 2) : 0;
@@ -250,7 +250,8 @@ struct Accumulators {
   }
 
   template <class T, bool kWeighted>
-  static void add_wide(const Accumulators& self, const Terms<A> terms, const int32_t* groups) {
+  static void add_wide(const Accumulators& self, const Terms<A> terms) {
+    const int32_t* const groups = terms.groups;
     A* const totals = self.totals;
     uint8_t* const ticks = self.ticks;
     const bool counted = self.counted;

@@ -95,13 +95,12 @@ bool dot_by_span(const Job& job, const Block& block, A* to) {
       if (heads * (before + 1) <= kUnrolledVectors) {
         with_count<kUnrolledVectors>(heads, [&](auto count) {
           constexpr int kHeads = count, kRoom = kUnrolledVectors / kHeads;
-          with_count < N == kLanes<A> ||
-              kRoom<2 ? kRoom : 2>(
-                  before + 1,
-                  [&](auto vectors) {
-                    constexpr int K = vectors, kLines = (kHeads * K * N * sizeof(T) + 63) / 64;
-                    dot_vectors<T, N>(job, block, Int<kHeads>{}, Int<K - 1>{}, Int<kLines>{}, to);
-                  });
+          // A head that is narrower than a register takes one or two shorter vectors.
+          constexpr int kMost = N == kLanes<A> ? kRoom : std::min(kRoom, 2);
+          with_count<kMost>(before + 1, [&](auto vectors) {
+            constexpr int K = vectors, kLines = (kHeads * K * N * sizeof(T) + 63) / 64;
+            dot_vectors<T, N>(job, block, Int<kHeads>{}, Int<K - 1>{}, Int<kLines>{}, to);
+          });
         });
         return true;
       }

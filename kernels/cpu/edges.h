@@ -1,5 +1,5 @@
 // Reads ids and indices a block at a time and drops the padding. Every other kernel addresses
-// memory only through a Block, so only this file and sweep.h must distrust their values.
+// memory only through a Block, so only this file, cursor.h and sweep.h must distrust their values.
 #pragma once
 
 #include <vector>
@@ -60,12 +60,12 @@ class EdgeReader {
   // The edges from `position` to `end`, or the first kBlock of them. Valid until the next read.
   Block read(int64_t position, int64_t end);
 
-  // Prefetches for a read at `position`, which may be past the end.
-  void expect(int64_t position) const;
-
   // The same with their padding, whose ids and indices may be anything. It is empty unless they
   // can be read where they lie.
   Block read_unchecked(int64_t position, int64_t end) const;
+
+  // Prefetches for a read at `position`, which may be past the end.
+  void expect(int64_t position) const;
 
  private:
   void read_in_order(int64_t position, int size);

@@ -149,7 +149,8 @@ void Output<A>::fill(Range rows) const {
 
 template <class A>
 void Output<A>::fill_around(Range range, Index rows, int size) const {
-  range.size() > size&& width_ <= kRefilledWidth ? fill(range) : fill_between(range, rows, size);
+  if (width_ <= kRefilledWidth && range.size() > size) return fill(range);
+  fill_between(range, rows, size);
 }
 
 template <class A>

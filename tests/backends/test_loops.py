@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jsegment
+from tests import oracle
 from tests.support import KERNELS
 
 pytestmark = [KERNELS, pytest.mark.once]
@@ -81,7 +82,6 @@ def test_each_count_of_vectors(ordered):
     rng = np.random.default_rng(1)
     indices, ids = rng.integers(-1, ROWS, (2, 1100))
     ids = np.sort(ids) ** 3 // ROWS**2 if ordered else ids  # Long runs and short ones.
-    live = (indices >= 0) & (ids >= 0)
 
     def draw(*shape):
         return rng.integers(-9, 9, shape).astype(np.float32)
@@ -96,8 +96,5 @@ def test_each_count_of_vectors(ordered):
     problems = [(draw(ROWS, *s), draw(len(ids), s[0]), draw(ROWS, *s)) for s in shapes]
     results = jax.jit(lambda problems: [products(*each) for each in problems])(problems)
     for (table, weights, cotangent), result in zip(problems, results, strict=True):
-        value, gradient = np.zeros_like(table), np.zeros_like(table)
-        np.add.at(value, ids[live], (table[indices] * weights[..., None])[live])
-        np.add.at(gradient, indices[live], (cotangent[ids] * weights[..., None])[live])
-        dots = (table[indices] * cotangent[ids]).sum(-1) * live[:, None]
-        jax.tree.map(np.testing.assert_array_equal, result, (value, gradient, dots))
+        wanted = oracle.gather_reduce("sum", table, indices, ids, ROWS, weights, cotangent)
+        jax.tree.map(np.testing.assert_array_equal, result, wanted)
