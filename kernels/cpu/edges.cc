@@ -98,72 +98,13 @@ EdgeReader::EdgeReader(const Job& job, Range owned)
   (job.by_ids() ? segments_ : rows_) = owned;
 }
 
-// The ids and the indices must be int32.
-void EdgeReader::read_in_order(int64_t position, int size) {
-  const int32_t* order = job_[order_role(job_)].as<int32_t>() + position;
-  const uint32_t last = job_.edges - 1;
-#pragma omp simd
-  for (int i = 0; i < size; ++i) edge_[i] = std::min<uint32_t>(order[i], last);
-  pad(edge_, size);
-  const bool by_ids = job_.by_ids();
-  int32_t *groups = by_ids ? segment_ : row_, *others = by_ids ? row_ : segment_;
-  const int32_t* all_groups = job_[by_ids ? kIds : kIndices].as<int32_t>();
-  if (job_[kIndices]) {
-    const int32_t* all = job_[by_ids ? kIndices : kIds].as<int32_t>();
-    const Array& weights = job_[kWeights];
-    const int64_t weight_bytes = weights ? weights.row_bytes() : 0;
-    const auto expect = [&](int64_t edge) JSEGMENT_LAMBDA {
-      __builtin_prefetch(all + edge, 0, 2);
-      __builtin_prefetch(weights.data + edge * weight_bytes, 0, 2);
-    };
-    for (int i = 0; i < kAhead; ++i) expect(edge_[i]);
-    for (int i = 0; i < size; ++i) {
-      expect(edge_[i + kAhead]);
-      others[i] = all[edge_[i]];
-    }
-    pad(others, size);
-  }
-  // Each of these reads misses the cache. But they are in order, so two that agree settle all those
-  // between them, and the others are halved until they do.
-  int16_t open[2][kBlock];
-  int count = 0;
-  for (int i = 0; i + kProbeStride < size; i += kProbeStride) open[0][count++] = i;
-  for (int i = 0; i < count; ++i) groups[open[0][i]] = all_groups[edge_[open[0][i]]];
-  for (int i = count * kProbeStride; i < size; ++i) groups[i] = all_groups[edge_[i]];
-  const int probed = count * kProbeStride;
-  for (int i = 0; i < probed; i += kProbeStride) set(groups + i + 1, INT32_MIN, kProbeStride - 1);
-  for (int step = kProbeStride, turn = 0; step > 1; step /= 2, turn ^= 1) {
-    int kept = 0;
-    for (int i = 0; i < count; ++i) {
-      const int at = open[turn][i];
-      open[turn][kept] = at;
-      kept += groups[at] != groups[at + step];
-    }
-    for (int i = 0; i < kept; ++i) {
-      const int at = open[turn][i], middle = at + step / 2;
-      groups[middle] = all_groups[edge_[middle]];
-      open[turn ^ 1][2 * i] = at;
-      open[turn ^ 1][2 * i + 1] = middle;
-    }
-    count = 2 * kept;
-  }
-  int32_t known = 0;
-  for (int i = 0; i < probed; ++i) groups[i] = known = groups[i] == INT32_MIN ? known : groups[i];
-  pad(groups, size);
-}
-
 Block EdgeReader::read(int64_t position, int64_t end) {
   const int size = std::min<int64_t>(kBlock, end - position);
   const int64_t edges = job_.edges;
-  const bool gathers = job_[kIndices].present, ordered = job_[order_role(job_)].present;
-  const Index edge = ordered ? Index::of(edge_) : Index::from(position);
-  const int32_t *segment = segment_, *row = row_;
-  if (ordered) {
-    read_in_order(position, size);
-  } else {
-    segment = read_list(job_[kIds], position, size, edges, segment_);
-    if (gathers) row = read_list(job_[kIndices], position, size, edges, row_);
-  }
+  const bool gathers = job_[kIndices].present;
+  const Index edge = Index::from(position);
+  const int32_t* segment = read_list(job_[kIds], position, size, edges, segment_);
+  const int32_t* row = gathers ? read_list(job_[kIndices], position, size, edges, row_) : nullptr;
   if (all_within(segment, size, segments_) && (!gathers || all_within(row, size, rows_))) {
     return {size, edge, gathers ? Index::of(row) : edge, Index::of(segment)};
   }
@@ -196,7 +137,7 @@ Block EdgeReader::read_unchecked(int64_t position, int64_t end) const {
   const Array &ids = job_[kIds], &indices = job_[kIndices];
   const Index edge = Index::from(position);
   const int size = std::min<int64_t>(kBlock, end - position);
-  if (ids.type != Type::kS32 || (indices && indices.type != Type::kS32) || job_[order_role(job_)] ||
+  if (ids.type != Type::kS32 || (indices && indices.type != Type::kS32) ||
       position + size + kAhead > job_.edges) {
     return {0, edge, edge, edge};
   }

@@ -1,5 +1,6 @@
 // Reads ids and indices a block at a time and drops the padding. Every other kernel addresses
-// memory only through a Block, so only this file, cursor.h and sweep.h must distrust their values.
+// memory only through a Block, so only this file, cursor.h, sweep.h and sorted_copy.cc must
+// distrust their values.
 #pragma once
 
 #include <vector>
@@ -49,11 +50,9 @@ inline bool is_near(const int32_t* list, uint32_t size) {
          static_cast<uint32_t>(list[size / 2] - list[0]) < size;
 }
 
-inline Role order_role(const Job& job) { return job.by_ids() ? kIdsOrder : kIndicesOrder; }
-
 class EdgeReader {
  public:
-  // Keeps the edges whose group is owned. If the job has their sort, it reads them in that order.
+  // Keeps the edges whose group is owned.
   EdgeReader(const Job& job, Range owned);
   explicit EdgeReader(const Job& job) : EdgeReader(job, {0, job.groups()}) {}
 
@@ -68,8 +67,6 @@ class EdgeReader {
   void expect(int64_t position) const;
 
  private:
-  void read_in_order(int64_t position, int size);
-
   const Job& job_;
   Range segments_, rows_;
   alignas(64) int32_t edge_[kBlock + kAhead], row_[kBlock + kAhead], segment_[kBlock + kAhead];

@@ -1,6 +1,5 @@
 // Order statistics: a counting sort by segment, then a selection within each, with no full sort.
-#include <numeric>
-
+#include "cpu/counting_sort.h"
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
 
@@ -19,15 +18,6 @@ struct Item {
     return nan == other_nan ? edge < other.edge : other_nan;
   }
 };
-
-template <class Body>
-void for_edges(const Job& job, const Body& body) {
-  EdgeReader reader(job);
-  for (int64_t position = 0; position < job.edges; position += kBlock) {
-    const Block block = reader.read(position, job.edges);
-    for (int i = 0; i < block.size; ++i) body(block.edge[i], block.segment[i]);
-  }
-}
 
 // Lists the items of one segment, a column after another.
 template <class A>
@@ -70,12 +60,7 @@ void write_top(const Job& job, Item<A>* items, int64_t count, int32_t* out) {
 
 template <class A>
 void select_ranks(const Job& job, Pool& pool) {
-  // Placing the edges moves each segment's pointer from its own start to the next one's.
-  std::vector<int32_t> start(job.num_segments + 2), order(job.edges + kAhead);
-  for_edges(job, [&](int64_t, int64_t segment) { ++start[segment + 2]; });
-  std::partial_sum(start.begin(), start.end(), start.begin());
-  for_edges(job, [&](int64_t edge, int64_t segment) { order[start[segment + 1]++] = edge; });
-
+  const CountingSort sort(job, pool);
   constexpr int64_t kColumns = 16;
   const int64_t step =
       kTaskElements / kSelectionCost * job.num_segments / (job.edges * job.width) + 1;
@@ -86,8 +71,8 @@ void select_ranks(const Job& job, Pool& pool) {
         Array probe = job[kProbe];
         probe.data += column * bytes_of(probe.type);
         const int64_t width = std::min(kColumns, job.width - column);
-        const int64_t count = start[segment + 1] - start[segment];
-        list_items(probe, width, &order[start[segment]], count, items);
+        const int64_t count = sort.start(segment + 1) - sort.start(segment);
+        list_items(probe, width, sort.order() + sort.start(segment), count, items);
         for (int64_t c = 0; c < width; ++c) {
           const auto at = [&](Role role, int64_t row) {
             return job[role].as<int32_t>() + row * job[role].stride + column + c;

@@ -3,6 +3,7 @@
 #include "cpu/memory.h"
 #include "cpu/panel.h"
 #include "cpu/range_errors.h"
+#include "cpu/sorted_copy.h"
 
 namespace jsegment {
 namespace {
@@ -23,31 +24,28 @@ int recoverable_errors(const Job& job) {
   return job.scale == Scale::kRms ? kRangeErrors : FE_OVERFLOW;
 }
 
-bool repays_order(const Job& job) {
-  const auto is_int32 = [&](Role role) { return job[role] && job[role].type == Type::kS32; };
-  return job.width >= kOrderedWidth && job.groups() * job.width > kOrderedTotals &&
-         is_int32(order_role(job)) && is_int32(kIds) && is_int32(kIndices);
-}
-
-// `ordered` is the job with its known sorts.
 template <class A>
-void reduce(const Job& job, const Job& ordered, Pool& pool) {
+void reduce(const Job& job, Pool& pool) {
   const int watched = std::is_same_v<A, float> ? recoverable_errors(job) : 0;
   // How far a failed attempt got depends on the threads, so its errors must not count.
   const auto afresh = [&](const Job& attempt) -> const Job& {
     if (watched) clear_range_errors();
     return attempt;
   };
+  const auto reduce_copy = [&] {
+    const SortedCopy copy(job, pool);
+    return reduce_sorted<A>(afresh(copy.job()), pool);
+  };
   // No flag says that ids are sorted: trying costs almost nothing when they are not.
-  const bool done = job.op != Op::kProd && !has_short_runs(job) &&
-                    (reduce_sorted<A>(afresh(job), pool) ||
-                     (repays_order(ordered) && reduce_sorted<A>(afresh(ordered), pool)));
+  const bool done =
+      job.op != Op::kProd && !has_short_runs(job) &&
+      (reduce_sorted<A>(afresh(job), pool) || (SortedCopy::pays(job) && reduce_copy()));
   if (!done) reduce_scattered<A>(afresh(job), pool);
-  if (watched && watched & range_errors()) reduce<double>(job, ordered, pool);
+  if (watched && watched & range_errors()) reduce<double>(job, pool);
 }
 
 template <class A>
-void run_unordered(const Job& job, const Job& ordered, Pool& pool) {
+void run_job(const Job& job, Pool& pool) {
   if (job.op == Op::kMoments) return scalar_moments(job, pool);
   if (job.op == Op::kCumsum || job.op == Op::kOthers) return scan_rows<A>(job, pool);
   if constexpr (sizeof(A) == 4) {
@@ -55,19 +53,11 @@ void run_unordered(const Job& job, const Job& ordered, Pool& pool) {
       return stream_top<A>(job, pool);
   }
   if (job.op == Op::kRank || job.op == Op::kTop) return select_ranks<A>(job, pool);
-  if (job.reduces()) return reduce<A>(job, ordered, pool);
+  if (job.reduces()) return reduce<A>(job, pool);
   if (job.slot == Slot::kWeights && job.head_width > 1) return dot_rows<A>(job, pool);
   Job rows = job;
   if (job.slot == Slot::kWeights) rows.arrays[kOut].data += job.column * bytes_of(job[kOut].type);
   map_rows<A>(rows, pool);
-}
-
-template <class A>
-void run_job(const Job& given, Pool& pool) {
-  if (!given[kIdsOrder] && !given[kIndicesOrder]) return run_unordered<A>(given, given, pool);
-  Job job = given;
-  job.arrays[kIdsOrder] = job.arrays[kIndicesOrder] = {};
-  run_unordered<A>(job, given, pool);
 }
 
 }  // namespace

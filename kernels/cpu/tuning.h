@@ -120,11 +120,20 @@ constexpr int64_t kRefilledWidth = 32;
 // From this many edges for each group, few groups are empty.
 constexpr int64_t kGaplessRun = 4;
 
-// To read edges through a known sort costs a few cache misses each. That pays for gathered rows of
-// at least this width, if so many totals would otherwise be read and written beyond the cache.
-constexpr int64_t kOrderedWidth = 64, kOrderedTotals = 1 << 19;
-// Through a sort, every so many ids are read first. It is about the length of a usual run.
-constexpr int kProbeStride = 16;
+// ---- Sorted copies
+
+// To copy the lists through a known sort pays from this width. It takes twice the width if they are
+// beyond the last cache, and half if a scatter's totals would be.
+constexpr int64_t kWidthToCopy = 32, kCachedEdges = 1 << 21, kFarTotals = 1 << 22;
+// To sort the edges first costs as much again, and pays from this width.
+constexpr int64_t kWidthToSort = 96;
+// A scatter reads rows without indices in turn, and is faster while its totals are this few.
+constexpr int64_t kStreamedTotals = 1 << 19;
+// With more weights than this allows for, to copy them costs more than the scatter would.
+constexpr int64_t kCopiedBytesPerColumn = 1;
+// An entry of a list that is read through a sort costs as much as this many elements, and is asked
+// for this many entries early.
+constexpr int64_t kEntryCost = 4, kEntriesAhead = 128;
 
 // ---- Scattered edges
 

@@ -76,6 +76,7 @@ int main() {
       {300'000, 1, 300'000},  // Owners of scalars, whose groups share counts.
       {100'000, 3, 500},      // Parts of narrow rows.
       {8'000, 70, 5'000},     // Owners of wide rows.
+      {33'000, 96, 5'500},    // A sorted copy.
       {2'000, 40, 20'000},    // Mostly fill.
       {600, 1'100, 20},       // Panels.
       {2'000, 5, 7, 40},      // A batch.

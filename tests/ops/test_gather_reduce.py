@@ -1,6 +1,5 @@
 """The fused gather. test_properties.py covers its values and gradients at many sizes."""
 
-import dataclasses
 import functools
 
 import chex
@@ -223,22 +222,6 @@ TABLE = np.ones((3, 2, 4))
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-@KERNELS
-@pytest.mark.parametrize("width", [64, 65])  # Both sides of kOrderedTotals.
-@pytest.mark.parametrize("used", [50, 2**13])
-def test_shuffled_edges_are_read_through_their_sort(width, used):
-    size = 2**13
-    indices, ids = (size // used * random_ids(5000, used, seed=i, padding=0.1) for i in (0, 1))
-    table, weights, cotangent = normal(size, width), normal(5000), normal(size, width, seed=1)
-    graph = [Segments.from_ids(each, size) for each in (indices, ids)]
-    value, backward = jax.vjp(lambda t, w: gather_reduce(t, *graph, weights=w), table, weights)
-    expected = oracle.gather_reduce("sum", table, indices, ids, size, weights, cotangent)
-    jax.tree.map(assert_close, (value, *backward(cotangent)), expected)
-    # A sort that is wrong must stay inside the arrays.
-    hostile = dataclasses.replace(graph[1], order=jnp.arange(5000) * 1_000_003)
-    assert np.isfinite(gather_reduce(table, graph[0], hostile, weights=weights)).all()
 
 
 @KERNELS

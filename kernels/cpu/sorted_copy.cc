@@ -1,0 +1,137 @@
+#include "cpu/sorted_copy.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/edges.h"
+#include "cpu/lists.h"
+#include "cpu/prefetch.h"
+
+namespace jsegment {
+namespace {
+
+constexpr Role kLists[] = {kIds, kIndices, kWeights, kProbeWeights};
+
+// Null unless the job has one.
+const int32_t* known_sort(const Job& job) {
+  const Array& sort = job[job.by_ids() ? kIdsOrder : kIndicesOrder];
+  return sort && sort.type == Type::kS32 ? sort.as<int32_t>() : nullptr;
+}
+
+int64_t bytes_for_edge(const Job& job) {
+  int64_t bytes = 0;
+  for (const Role role : kLists) bytes += job[role] ? job[role].row_bytes() : 0;
+  return bytes;
+}
+
+// The room for each list, which makes the next start on a cache line.
+int64_t padded_edges(const Job& job) { return (job.edges + 63) / 64 * 64; }
+
+// A sort, whose entries may be anything.
+struct Order {
+  const int32_t* list;
+  int64_t size, edges;
+
+  int64_t operator[](int64_t i) const { return std::min<uint32_t>(list[i], edges - 1); }
+};
+
+// An entry is `count` units of kUnit bytes.
+template <int kUnit, class Count>
+void copy_entries(const Order order, Range range, const char* from, Count count, char* to) {
+  const auto copy = [=](int64_t i) JSEGMENT_LAMBDA {
+    std::memcpy(to + i * count * kUnit, from + order[i] * count * kUnit, count * kUnit);
+  };
+  int64_t i = range.begin;
+  for (; i + kPiece <= std::min(range.end, order.size - kEntriesAhead); i += kPiece) {
+    prefetch_list(order.list + i);
+    prefetch_list(to + i * count * kUnit);
+    unrolled<kPiece>([&](int k) JSEGMENT_LAMBDA {
+      const int64_t later = order.list[i + k + kEntriesAhead];
+      prefetch_row(Cache::kSecond, from, later * count * kUnit, Int<1>{});
+      copy(i + k);
+    });
+  }
+  for (; i < range.end; ++i) copy(i);
+}
+
+void copy_list(const Order order, Range range, const Array& from, char* to) {
+  const int64_t bytes = from.row_bytes();
+  if (bytes == 2) return copy_entries<2>(order, range, from.data, Int<1>{}, to);
+  if (bytes % 4) return copy_entries<1>(order, range, from.data, bytes, to);
+  with_width(bytes / 4, [&](auto words) { copy_entries<4>(order, range, from.data, words, to); });
+}
+
+// The sort is stable, so it increases within a group, and most groups end where it falls. If the
+// ends of a stretch between falls agree, no other entry of it need be read.
+void copy_groups(const Order order, Range range, const int32_t* from, int32_t* to) {
+  for (int64_t start = range.begin; start < range.end; start += kBlock) {
+    const int64_t stop = std::min(range.end, start + kBlock);
+    int32_t lasts[kBlock];
+    int count = 0;
+    for (int64_t i = start; i + kIdLanes < stop; i += kIdLanes) {
+      prefetch_list(order.list + i);
+      prefetch_list(to + i);
+      unsigned falls = below(ints(order.list + i + 1), ints(order.list + i));
+      for (; falls; falls &= falls - 1) {
+        const int64_t last = lasts[count++] = i + __builtin_ctz(falls);
+        for (const int64_t at : {last, last + 1})
+          prefetch_row(Cache::kSecond, from, order[at] * sizeof *from, Int<1>{});
+      }
+    }
+    lasts[count++] = stop - 1;
+    for (int64_t i = 0, first = start; i < count; first = lasts[i++] + 1) {
+      const int32_t group = from[order[first]];
+      if (group == from[order[lasts[i]]]) {
+        set(to + first, group, lasts[i] + 1 - first);
+      } else {
+        for (int64_t at = first; at <= lasts[i]; ++at) to[at] = from[order[at]];
+      }
+    }
+  }
+}
+
+}  // namespace
+
+bool SortedCopy::pays(const Job& job) {
+  const bool numbers_edges = job.factor == Factor::kFirst || job.factor == Factor::kPosition;
+  const int64_t totals = job.groups() * job.width;
+  const int64_t narrowest = !known_sort(job)           ? kWidthToSort
+                            : totals > kFarTotals      ? kWidthToCopy / 2
+                            : job.edges > kCachedEdges ? 2 * kWidthToCopy
+                                                       : kWidthToCopy;
+  return !numbers_edges && job.width >= narrowest && (job[kIndices] || totals > kStreamedTotals) &&
+         job.edges >= kGaplessRun * job.groups() + kBlock &&
+         bytes_for_edge(job) <= job.width * kCopiedBytesPerColumn;
+}
+
+SortedCopy::SortedCopy(const Job& job, Pool& pool)
+    : job_(job), lists_(padded_edges(job) * bytes_for_edge(job)) {
+  prefer_huge_pages(lists_.get(), job.edges * bytes_for_edge(job));
+  Order order{known_sort(job), job.edges, job.edges};
+  if (!order.list) {
+    order.list = own_sort_.emplace(job, pool).order();
+    job_.edges = order.size = own_sort_->start(job.groups());
+  }
+  char* to = lists_.get();
+  for (const Role role : kLists) {
+    const Array& from = job[role];
+    if (!from) continue;
+    // Ids with no indices may have become padding since they were sorted.
+    const bool in_order =
+        job[kIndices] && role == (job.by_ids() ? kIds : kIndices) && bytes_of(from.type) == 4;
+    pool.for_ranges(order.size, kTaskElements / kEntryCost, [&](int64_t begin, int64_t end) {
+      if (!in_order) return copy_list(order, {begin, end}, from, to);
+      copy_groups(order, {begin, end}, from.as<int32_t>(), reinterpret_cast<int32_t*>(to));
+    });
+    job_.arrays[role].data = to;
+    to += padded_edges(job) * from.row_bytes();
+  }
+  // Rows that were read in turn are now gathered.
+  if (!job[kIndices]) {
+    job_.arrays[kIndices] = {reinterpret_cast<char*>(const_cast<int32_t*>(order.list)), 1,
+                             Type::kS32, true};
+    job_.table_rows = job.edges;
+  }
+}
+
+}  // namespace jsegment

@@ -1,0 +1,122 @@
+"""Shuffled edges that the CPU kernels copy in sorted order, on integers, whose sums are exact."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jsegment
+from jsegment import Segments
+from tests import oracle
+from tests.support import KERNELS, assert_close, random_ids
+
+pytestmark = [KERNELS, pytest.mark.once]
+
+
+def integers(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+
+
+def edges(count, size):
+    return [random_ids(count, size, seed=seed, padding=0.05) for seed in (0, 1)]
+
+
+def check(indices, ids, size, row, heads=(), *, prepared, op="sum", ties="split", dtype=np.float32):
+    table, cotangent = integers(size, *row), integers(size, *row, seed=1)
+    weights = integers(len(ids), *heads, dtype=dtype, seed=2)
+
+    @jax.jit
+    def run(table, weights, cotangent, *graph):
+        def reduce(table, weights):
+            return jsegment.gather_reduce(table, *graph, size, op=op, weights=weights, ties=ties)
+
+        value, backward = jax.vjp(reduce, table, weights)
+        return value, *backward(cotangent)
+
+    graph = [Segments.from_ids(each, size) if prepared else each for each in (indices, ids)]
+    expected = oracle.gather_reduce(op, table, indices, ids, size, weights, cotangent, ties)
+    jax.tree.map(assert_close, run(table, weights, cotangent, *graph), expected)
+
+
+# Both sides of kWidthToCopy and of kWidthToSort, and two panels.
+@pytest.mark.parametrize(
+    ("prepared", "width"), [(True, 31), (True, 32), (False, 95), (False, 96), (False, 620)]
+)
+def test_each_width(prepared, width):
+    check(*edges(1500, 50), 50, (width,), prepared=prepared)
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize(("count", "size"), [(1223, 50), (1224, 50), (5000, 900), (40_000, 3)])
+def test_short_runs_and_long_ones(prepared, count, size):
+    check(*edges(count, size), size, (96,), prepared=prepared)
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_several_groups_between_two_falls_of_the_sort(prepared):
+    indices, ids = (np.roll(np.sort(each), 700) for each in edges(3000, 200))
+    check(indices, ids, 200, (96,), prepared=prepared)
+
+
+@pytest.mark.parametrize("live", [0, 2])
+def test_nearly_all_padding(live):
+    indices, ids = np.full(1500, -1), random_ids(1500, 3)
+    indices[:live], ids[:2] = [2, 1][:live], [2, 1]
+    check(indices, ids, 3, (96,), prepared=False)
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    ("heads", "span", "dtype"),
+    [
+        (1, 96, np.float16),
+        (3, 32, np.float16),
+        (4, 32, np.float32),
+        (12, 8, np.float32),
+        (32, 4, np.float32),  # Too many to copy.
+    ],
+)
+def test_weights_of_each_size(heads, span, dtype):
+    check(*edges(1500, 50), 50, (heads, span), (heads,), prepared=False, dtype=dtype)
+
+
+@pytest.mark.parametrize(("op", "ties"), [("mean", "split"), ("max", "split"), ("max", "first")])
+def test_counts_and_ties(op, ties):
+    check(*edges(1500, 50), 50, (96,), prepared=True, op=op, ties=ties)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.int64])
+def test_ids_of_each_size(dtype):
+    check(*(each.astype(dtype) for each in edges(1500, 50)), 50, (96,), prepared=False)
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize("width", [512, 511])
+@pytest.mark.parametrize("kind", ["sum", "max"])
+def test_rows_with_no_indices(kind, width, prepared):
+    size = 1026  # Both sides of kStreamedTotals.
+    ids, data = random_ids(5200, size, padding=0.05), integers(5200, width)
+    given = Segments.from_ids(ids, size) if prepared else ids
+    got = getattr(jsegment, f"unsorted_segment_{kind}")(data, given, size, fill_value=7)
+    np.testing.assert_array_equal(got, oracle.reduce(kind, data, ids, size, 7))
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "width"),
+    [(2**21, 9, 32), (2**21 + 1, 9, 32), (2**21 + 1, 9, 64), (2**20 + 2000, 2**18 + 1, 16)],
+)
+def test_lists_and_totals_beyond_the_cache(count, size, width):
+    indices, ids = random_ids(count, 50), random_ids(count, size, seed=1)
+    column = integers(50, 1)
+    got = jsegment.gather_reduce(column.repeat(width, 1), indices, Segments.from_ids(ids, size))
+    assert (np.bincount(ids, column[indices, 0], size) == np.asarray(got).T).all()
+
+
+def test_a_sort_that_is_wrong_stays_inside_the_arrays():
+    indices, ids = edges(3000, 50)
+    forged = dataclasses.replace(Segments.from_ids(ids, 50), order=jnp.arange(3000) * 1_000_003)
+    got = jsegment.gather_reduce(integers(50, 64), indices, forged, weights=integers(3000))
+    assert np.abs(got).max() <= 9 * 3000
