@@ -13,6 +13,10 @@ jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000, 50, 100)
 
 
+def pytest_collection_finish() -> None:
+    gc.freeze()  # The modules and the tests live to the end.
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace: dict[str, object]) -> None:
     doctest_namespace.update(jax=jax, jnp=jnp, jsegment=jsegment)
