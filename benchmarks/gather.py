@@ -97,15 +97,23 @@ def sweep(name: str) -> Iterator[Case]:
 def other_cases() -> Iterator[Case]:
     for width in (2, 3, 5):
         yield case("tolokers", width)
-    for name, width in (("tolokers", 16), ("tolokers", 72), ("1M → 50k", 64)):
-        trained = functools.partial(case, name, width, heads=1, gradient=True)
-        if width != 72:
+    for name, width, heads in (
+        ("tolokers", 16, 1),
+        ("tolokers", 72, 1),
+        ("tolokers", 72, 0),
+        ("tolokers", 128, 0),
+        ("1M → 50k", 64, 1),
+        ("1M → 50k", 64, 0),
+    ):
+        trained = functools.partial(case, name, width, heads=heads, gradient=True)
+        if (width, heads) not in ((72, 1), (64, 0)):  # These are main cases.
             yield trained()
         yield trained(ordered=False)
         yield trained(ordered=False, prepared=True)
     graph = functools.partial(case, "1M → 50k", 64)
     yield case("1M → 50k power-law", 64, gradient=True)
     yield graph(heads=4, gradient=True)
+    yield graph(heads=8, gradient=True)
     yield graph(op="mean")
     yield graph(op="max")
     yield graph(op="max", gradient=True)

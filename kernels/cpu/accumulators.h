@@ -47,12 +47,12 @@ struct Accumulators {
   void add(const Terms<A>& terms) const {
     if constexpr (kSpills) {
       constexpr int N = kLanes<A>;
-      if (width > kNarrow && width <= kUnrolledVectors * N && terms.type == kTypeOf<A> &&
-          (terms.heads == 1 || terms.head_width % N == 0)) {
+      if ((width > kNarrow || terms.heads > 1) && width <= kUnrolledVectors * N &&
+          terms.type == kTypeOf<A>) {
         return with_count<kUnrolledVectors>((width + N - 1) / N, [&](auto vectors) {
           if (!terms.weights) return add_vectors<vectors, Weights::kNone>(*this, terms);
           if (terms.heads == 1) return add_vectors<vectors, Weights::kOne>(*this, terms);
-          add_vectors<vectors, Weights::kEachVector>(*this, terms);
+          add_vectors<vectors, Weights::kEachHead>(*this, terms);
         });
       }
     }
@@ -218,14 +218,17 @@ struct Accumulators {
     const A* const data = static_cast<const A*>(terms.data);
     const int32_t *const groups = terms.groups, *const list = terms.list;
     const int64_t width = self.width, size = terms.size;
+    const int bits = K * N <= kNarrow ? self.cell_bits : 0;
     // Sorted ids come back to one row, and need no hint.
     const bool repeats = !terms.consecutive && is_near(list, size);
     const int64_t reach = self.groups + (terms.consecutive || repeats ? 0 : terms.rows);
     const Cache for_totals = cache_for_gather(reach * width * sizeof(A), K * kVectorBytes);
     const Cache for_rows = terms.consecutive ? Cache::kFirst : repeats ? Cache::kNone : for_totals;
     const int64_t lead = rows_ahead_of_pair(for_totals, K * kVectorBytes);
-    int64_t head[K];
-    unrolled<K>([&](int k) JSEGMENT_LAMBDA { head[k] = k * N / terms.head_width; });
+    const auto at = [width](int k) JSEGMENT_LAMBDA { return k < K - 1 ? k * N : width - N; };
+    HeadWeights<A, N, K> weights;
+    if constexpr (kWeights == Weights::kEachHead)
+      unrolled<K>([&](int k) JSEGMENT_LAMBDA { weights.place(k, at(k), terms.head_width); });
     for (int64_t i = 0; i < size; ++i) {
       if (i % kPiece == 0) terms.template expect_lists<kWeights == Weights::kOne>(i);
       prefetch_row(for_totals, totals, groups[i + lead] * width * sizeof(A), kLines);
@@ -234,18 +237,19 @@ struct Accumulators {
       const A* row = data + list[i] * terms.stride;
       A* total = totals + group * width;
       Vector<A, N> sums[K];
-      unrolled<K>([&](int k) JSEGMENT_LAMBDA {
-        const int64_t at = k < K - 1 ? k * N : width - N;
-        auto term = load<A, N>(row + at);
-        if constexpr (kWeights == Weights::kOne) term *= terms.weights[i];
-        if constexpr (kWeights == Weights::kEachVector)
-          term *= terms.weights[i * terms.heads + head[k]];
-        sums[k] = load<A, N>(total + at) + term;
-      });
-      unrolled<K>([&](int k) JSEGMENT_LAMBDA {
-        store<A, N>(total + (k < K - 1 ? k * N : width - N), sums[k]);
-      });
-      self.tick(ticks, group);
+      const auto add = [&](int k, auto weight) JSEGMENT_LAMBDA {
+        sums[k] = load<A, N>(total + at(k)) + load<A, N>(row + at(k)) * weight;
+      };
+      if constexpr (kWeights == Weights::kEachHead) {
+        prefetch_list(terms.weights + i * terms.heads);
+        weights.for_vectors(terms.weights + i * terms.heads, add);
+      } else {
+        unrolled<K>([&](int k) JSEGMENT_LAMBDA {
+          add(k, kWeights == Weights::kOne ? terms.weights[i] : A{1});
+        });
+      }
+      unrolled<K>([&](int k) JSEGMENT_LAMBDA { store<A, N>(total + at(k), sums[k]); });
+      self.tick(ticks, group >> bits);
     }
   }
 

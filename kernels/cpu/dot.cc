@@ -111,12 +111,33 @@ bool dot_by_span(const Job& job, const Block& block, A* to) {
   }
 }
 
+// Takes the heads of wide rows a few at a time, so that each pass is unrolled. Returns false unless
+// that takes several passes.
+bool dot_in_tiles(const Job& job, const Block& block, float* to) {
+  const int64_t span = job.head_width, heads = job.width / span;
+  int64_t lanes = kLanes<float>;
+  while (lanes > span) lanes /= 2;
+  const int64_t step = kUnrolledVectors / ((span + lanes - 1) / lanes);
+  if (lanes < 4 || step == 0 || step >= heads) return false;
+  for (int64_t head = 0; head < heads; head += step) {
+    const Job tile = panel(job, head * span, step * span);
+    Buffer<float> sums;
+    dot_by_span<float, kLanes<float>>(tile, block, sums.data);
+    const Array columns{reinterpret_cast<char*>(to + head), heads, Type::kF32, true};
+    deposit(columns, Index::from(0), block.size, tile.width / span, sums.data);
+  }
+  return true;
+}
+
 // Returns false unless the terms are plain products of rows that are stored alike.
 template <class A>
 bool dot_in_registers(const Job& job, const Block& block, A* to) {
   const Type type = job[kTable].type;
   bool done = job[kTable] && job[kSegments] && !job[kWeights] && job.factor == Factor::kNone &&
               type == job[kSegments].type && accumulates_in<A>(type) && job.width <= kPanel;
+  if constexpr (std::is_same_v<A, float>) {
+    if (done && type == Type::kF32 && dot_in_tiles(job, block, to)) return true;
+  }
   if (done)
     with_stored<A>(type, [&](auto stored) {
       done = dot_by_span<decltype(stored), kLanes<A>>(job, block, to);

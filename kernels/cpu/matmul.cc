@@ -58,7 +58,7 @@ void multiply_tile(const A* const* from, int64_t step, const Panel<A>& panel, A*
     unrolled<R>([&](int r) JSEGMENT_LAMBDA {
       const A x = from[r][at];
       unrolled<K>([&](int v) JSEGMENT_LAMBDA {
-        sums[r * K + v] = multiply_add(x, columns[v], sums[r * K + v]);
+        sums[r * K + v] = add_product(sums[r * K + v], splat<V>(x), columns[v]);
       });
     });
   }

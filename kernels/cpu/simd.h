@@ -184,18 +184,18 @@ JSEGMENT_INLINE void store(T* to, Register<A, N> value) {
 
 // sum + x * y, rounded once where the processor can. The build forbids contraction, so this is for
 // loops that every element of a result meets alike.
-template <class A, class V>
-JSEGMENT_INLINE V multiply_add(A x, V y, V sum) {
+template <class V>
+JSEGMENT_INLINE V add_product(V sum, V x, V y) {
 #ifdef __FMA__
+  using A = std::decay_t<decltype(x[0])>;
   constexpr bool kSingle = std::is_same_v<A, float>, kDouble = std::is_same_v<A, double>;
-  const V xs = splat<V>(x);
-  if constexpr (kSingle && sizeof(V) == 16) return _mm_fmadd_ps(xs, y, sum);
-  if constexpr (kDouble && sizeof(V) == 16) return _mm_fmadd_pd(xs, y, sum);
-  if constexpr (kSingle && sizeof(V) == 32) return _mm256_fmadd_ps(xs, y, sum);
-  if constexpr (kDouble && sizeof(V) == 32) return _mm256_fmadd_pd(xs, y, sum);
+  if constexpr (kSingle && sizeof(V) == 16) return _mm_fmadd_ps(x, y, sum);
+  if constexpr (kDouble && sizeof(V) == 16) return _mm_fmadd_pd(x, y, sum);
+  if constexpr (kSingle && sizeof(V) == 32) return _mm256_fmadd_ps(x, y, sum);
+  if constexpr (kDouble && sizeof(V) == 32) return _mm256_fmadd_pd(x, y, sum);
 #ifdef __AVX512F__
-  if constexpr (kSingle && sizeof(V) == 64) return _mm512_fmadd_ps(xs, y, sum);
-  if constexpr (kDouble && sizeof(V) == 64) return _mm512_fmadd_pd(xs, y, sum);
+  if constexpr (kSingle && sizeof(V) == 64) return _mm512_fmadd_ps(x, y, sum);
+  if constexpr (kDouble && sizeof(V) == 64) return _mm512_fmadd_pd(x, y, sum);
 #endif
 #endif
   return sum + x * y;

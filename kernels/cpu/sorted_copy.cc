@@ -101,7 +101,7 @@ bool SortedCopy::pays(const Job& job) {
                                                        : kWidthToCopy;
   return !numbers_edges && job.width >= narrowest && (job[kIndices] || totals > kStreamedTotals) &&
          job.edges >= kGaplessRun * job.groups() + kBlock &&
-         bytes_for_edge(job) <= job.width * kCopiedBytesPerColumn;
+         bytes_for_edge(job) <= most_copied_bytes(job.width);
 }
 
 SortedCopy::SortedCopy(const Job& job, Pool& pool)

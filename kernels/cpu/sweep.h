@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cpu/combine.h"
+#include "cpu/heads.h"
 #include "cpu/lists.h"
 #include "cpu/lookahead.h"
 #include "cpu/terms.h"
@@ -49,7 +50,7 @@ struct Sweep {
 // Each special case is a loop to compile, so only the usual kind of sum has them all.
 template <class Combine, class T, Weights kWeights>
 constexpr bool kIsUsual =
-    std::is_same_v<Combine, Sum> && std::is_same_v<T, float> && kWeights != Weights::kEachVector;
+    std::is_same_v<Combine, Sum> && std::is_same_v<T, float> && kWeights != Weights::kEachHead;
 
 // The totals of one run in a tile of more than K - 2 and at most K vectors of N columns. A vector
 // that would pass its end is moved back and overlaps its neighbour, which is faster than a mask.
@@ -65,22 +66,26 @@ class TileTotals {
     const int columns = tile.size(), span = terms.head_width;
     unrolled<K>([&](int k) JSEGMENT_LAMBDA {
       at_[k] = k < std::max(1, K - 2) ? k * N : std::min(k * N, columns - N);
-      head_[k] = static_cast<int>(column_ + at_[k]) / span;
+      if constexpr (kWeights == Weights::kEachHead) weights_.place(k, column_ + at_[k], span);
       piece_[k] = earlier_[k] = identity();
     });
   }
 
   JSEGMENT_INLINE void add(int64_t number, const A* weights, int64_t edge) {
     const T* row = reinterpret_cast<const T*>(data + number * row_bytes);
-    unrolled<K>([&](int k) JSEGMENT_LAMBDA {
-      const V term = load<A, N>(row + at_[k]);
-      if constexpr (kWeights == Weights::kNone) {
-        piece_[k] = Combine::apply(piece_[k], term);
-      } else {
-        const int64_t which = kWeights == Weights::kOne ? edge : edge * heads_ + head_[k];
-        piece_[k] = multiply_add(weights[which], term, piece_[k]);
-      }
-    });
+    const auto add_weighted = [&](int k, V weight) JSEGMENT_LAMBDA {
+      piece_[k] = add_product(piece_[k], weight, load<A, N>(row + at_[k]));
+    };
+    if constexpr (kWeights == Weights::kEachHead) {
+      prefetch_list(weights + edge * heads_);
+      weights_.for_vectors(weights + edge * heads_, add_weighted);
+    } else if constexpr (kWeights == Weights::kOne) {
+      unrolled<K>([&](int k) JSEGMENT_LAMBDA { add_weighted(k, splat<V>(weights[edge])); });
+    } else {
+      unrolled<K>([&](int k) JSEGMENT_LAMBDA {
+        piece_[k] = Combine::apply(piece_[k], load<A, N>(row + at_[k]));
+      });
+    }
   }
 
   JSEGMENT_INLINE void end_piece() {
@@ -105,7 +110,8 @@ class TileTotals {
   static JSEGMENT_INLINE V identity() { return splat<V>(Combine::template kIdentity<A>); }
 
   const int64_t heads_, column_;
-  int64_t at_[K], head_[K];
+  int64_t at_[K];
+  std::conditional_t<kWeights == Weights::kEachHead, HeadWeights<A, N, K>, char> weights_;
   V piece_[K], earlier_[K];  // The run's terms in this piece, and in those before it.
 };
 
@@ -176,7 +182,7 @@ void sweep_vectors(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
 // A tile of 2 to 2N - 1 columns.
 template <class Combine, Weights kWeights, int N, class A>
 void sweep_narrow(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
-  if constexpr (N >= (kWeights == Weights::kEachVector ? kNarrowestHead : 2)) {
+  if constexpr (N >= 2 && kWeights != Weights::kEachHead) {
     if (tile.size() > N) return sweep_tile<Combine, A, kWeights, N, 2>(terms, sweep, tile);
     if (tile.size() == N) return sweep_tile<Combine, A, kWeights, N, 1>(terms, sweep, tile);
     sweep_narrow<Combine, kWeights, N / 2>(terms, sweep, tile);
@@ -230,11 +236,7 @@ void sweep_rows(const Terms<A>& terms, const Sweep<A>& sweep) {
     if (terms.weights) {
       if (streamed) return sweep_in_memory<Sum, true>(terms, sweep);
       if (terms.heads == 1) return sweep_columns<Sum, Weights::kOne>(terms, sweep, all);
-      // No vector may span two heads.
-      const int step = terms.head_width % kLanes<A> ? terms.head_width : sweep.width;
-      for (int column = 0; column < sweep.width; column += step)
-        sweep_columns<Sum, Weights::kEachVector>(terms, sweep, {column, column + step});
-      return;
+      return sweep_columns<Sum, Weights::kEachHead>(terms, sweep, all);
     }
   }
   if (streamed) return sweep_in_memory<Combine, false>(terms, sweep);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cpu/heads.h"
 #include "cpu/rows.h"
 
 namespace jsegment {
@@ -24,7 +25,7 @@ int rows_ahead(int64_t width) {
 }
 
 // How a loop finds the weight for a vector of a row.
-enum class Weights { kNone, kOne, kEachVector };
+enum class Weights { kNone, kOne, kEachHead };
 
 // Terms as a reduction reads them: row i is at data + list[i] * stride, times its weights.
 template <class A>
@@ -105,18 +106,18 @@ class TermReader {
  public:
   explicit TermReader(const Job& job)
       : job_(job), source_(job[kTable] ? job[kTable] : job[kSegments]) {
-    int64_t span = job.width;
-    fused_ = source_ && job.factor == Factor::kNone;
-    if (job[kWeights]) {
-      const int64_t head = job.head_width;
-      const bool one_head = job.column / head == (job.column + job.width - 1) / head;
-      const bool whole = head >= kNarrowestHead && job.column % head == 0 && job.width % head == 0;
-      fused_ = fused_ && job.op == Op::kSum && std::is_floating_point_v<A> && (one_head || whole);
-      heads_ = one_head ? 1 : job.width / head;
-      span = one_head ? span : head;
-    }
-    fused_ = fused_ &&
-             (span >= kLanes<A> ? accumulates_in<A>(source_.type) : source_.type == kTypeOf<A>);
+    const bool fills_vector = job.width >= kLanes<A>;
+    fused_ = source_ && job.factor == Factor::kNone &&
+             (fills_vector ? accumulates_in<A>(source_.type) : source_.type == kTypeOf<A>);
+    if (!job[kWeights]) return;
+    const int64_t head = job.head_width;
+    const bool one_head = job.column / head == (job.column + job.width - 1) / head;
+    // Wider rows may be taken a head at a time.
+    const int64_t narrowest = fits_registers<A>(job.width) ? kNarrowestHead : 2 * kNarrowestHead;
+    const bool whole =
+        fills_vector && head >= narrowest && job.column % head == 0 && job.width % head == 0;
+    fused_ = fused_ && job.op == Op::kSum && std::is_floating_point_v<A> && (one_head || whole);
+    heads_ = one_head ? 1 : job.width / head;
   }
 
   // Whether terms only point at their rows, through the one list that is not their groups.
@@ -142,6 +143,9 @@ class TermReader {
     if (Array array = job_[kWeights]) {
       array.data += job_.column / job_.head_width * bytes_of(array.type);
       weights = fetch(array, part.edge, part.size, heads_, buffer_.data);
+      const bool near_end = part.edge[part.size - 1] + kWeightsAhead >= job_.edges;
+      if (heads_ > 1 && near_end && weights != buffer_.data)
+        weights = std::copy_n(weights, part.size * heads_, buffer_.data) - part.size * heads_;
     }
     const char* data = source_.data + rows.first * source_.row_bytes();
     const int head_width = job_.width / heads_;

@@ -73,8 +73,8 @@ constexpr int kVectorsInRegisters = 8;
 // Dot products and scatters are unrolled for rows of up to this many vectors. On far rows, a loop
 // over the vectors took over twice as long.
 constexpr int kUnrolledVectors = 8;
-// Narrower heads are weighed in a buffer, rather than in a pass each.
-constexpr int kNarrowestHead = 8;
+// Narrower heads are weighed in a buffer, since a vector has too many of them.
+constexpr int kNarrowestHead = 4;
 
 // ---- Matrix products
 
@@ -129,8 +129,9 @@ constexpr int64_t kWidthToCopy = 32, kCachedEdges = 1 << 21, kFarTotals = 1 << 2
 constexpr int64_t kWidthToSort = 96;
 // A scatter reads rows without indices in turn, and is faster while its totals are this few.
 constexpr int64_t kStreamedTotals = 1 << 19;
-// With more weights than this allows for, to copy them costs more than the scatter would.
-constexpr int64_t kCopiedBytesPerColumn = 1;
+// For an edge: its ends and one weight, and further weights as its row grows. To copy more costs
+// more than it saves.
+constexpr int64_t most_copied_bytes(int64_t width) { return 12 + width / 4; }
 // An entry of a list that is read through a sort costs as much as this many elements, and is asked
 // for this many entries early.
 constexpr int64_t kEntryCost = 4, kEntriesAhead = 128;

@@ -74,8 +74,8 @@ def test_nearly_all_padding(live):
         (1, 96, np.float16),
         (3, 32, np.float16),
         (4, 32, np.float32),
-        (12, 8, np.float32),
-        (32, 4, np.float32),  # Too many to copy.
+        (9, 16, np.float32),
+        (12, 8, np.float32),  # Too many to copy.
     ],
 )
 def test_weights_of_each_size(heads, span, dtype):
