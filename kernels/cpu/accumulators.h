@@ -226,7 +226,7 @@ struct Accumulators {
     const Cache for_rows = terms.consecutive ? Cache::kFirst : repeats ? Cache::kNone : for_totals;
     const int64_t lead = rows_ahead_of_pair(for_totals, K * kVectorBytes);
     const auto at = [width](int k) JSEGMENT_LAMBDA { return k < K - 1 ? k * N : width - N; };
-    HeadWeights<A, N, K> weights;
+    HeadWeights<A, K> weights;
     if constexpr (kWeights == Weights::kEachHead)
       unrolled<K>([&](int k) JSEGMENT_LAMBDA { weights.place(k, at(k), terms.head_width); });
     for (int64_t i = 0; i < size; ++i) {

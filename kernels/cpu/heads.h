@@ -9,12 +9,14 @@ namespace jsegment {
 constexpr int kWeightsAhead = 8;
 static_assert(kLanes<float> / kNarrowestHead < kWeightsAhead && kWeightsAhead <= kAhead);
 
-// For K vectors of N columns, in heads of `span`.
-template <class A, int N, int K>
+// For K whole vectors of a row.
+template <class A, int K>
 class HeadWeights {
  public:
-  using V = Register<A, N>;
+  static constexpr int N = kLanes<A>;
+  using V = Vector<A, N>;
 
+  // Vector k starts at `column`, and a head has `span` columns.
   JSEGMENT_INLINE void place(int k, int column, int span) {
     first_[k] = column / span;
     for (int lane = 0, head = 0, at = column % span; lane < N; ++lane) {
@@ -36,15 +38,20 @@ class HeadWeights {
 
  private:
   static JSEGMENT_INLINE V spread(const A* weights, const int32_t* heads) {
-    if constexpr (std::is_same_v<A, float> && N == kLanes<A>) {
 #ifdef __AVX512F__
+    if constexpr (std::is_same_v<A, float>) {
       return _mm512_permutexvar_ps(_mm512_loadu_si512(heads),
                                    _mm512_castps256_ps512(_mm256_loadu_ps(weights)));
+    } else {
+      return _mm512_permutexvar_pd(_mm512_cvtepi32_epi64(_mm256_loadu_si256((const __m256i*)heads)),
+                                   _mm512_castpd256_pd512(_mm256_loadu_pd(weights)));
+    }
 #elif defined(__AVX2__)
+    if constexpr (std::is_same_v<A, float>) {
       return _mm256_permutevar8x32_ps(_mm256_loadu_ps(weights),
                                       _mm256_loadu_si256((const __m256i*)heads));
-#endif
     }
+#endif
     V lanes{};
     unrolled<N>([&](int lane) JSEGMENT_LAMBDA { lanes[lane] = weights[heads[lane]]; });
     return lanes;

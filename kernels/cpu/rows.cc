@@ -54,7 +54,7 @@ JSEGMENT_INLINE bool copy_from_window([[maybe_unused]] A* to, [[maybe_unused]] c
 template <class A, class T>
 JSEGMENT_INLINE void gather_scalars(A* to, const T* from, const int32_t* list, int size) {
   constexpr int N = std::max(kLanes<A>, 8);
-  const bool near = size >= N && static_cast<uint32_t>(list[size - 1] - list[0]) < size + 0u;
+  const bool near = size >= N && is_near(list, size);
   int64_t i = 0;
   for (; i + N <= size; i += N) {
     prefetch(list + i, kStreamAhead, 1);

@@ -111,7 +111,7 @@ class TileTotals {
 
   const int64_t heads_, column_;
   int64_t at_[K];
-  std::conditional_t<kWeights == Weights::kEachHead, HeadWeights<A, N, K>, char> weights_;
+  std::conditional_t<kWeights == Weights::kEachHead, HeadWeights<A, K>, char> weights_;
   V piece_[K], earlier_[K];  // The run's terms in this piece, and in those before it.
 };
 

@@ -73,6 +73,20 @@ def test_a_sweep_finds_one_fault_at_any_place(op, width, segments, dtype, gather
         assert np.array_equal(result, expected(op, terms, ids[live], segments))
 
 
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", [np.float64, jnp.bfloat16, np.float16])
+@pytest.mark.parametrize(("heads", "span"), [(3, 7), (3, 8), (5, 9), (9, 17)])
+def test_vectors_that_span_heads(dtype, heads, span):
+    rng = np.random.default_rng(2)
+    indices, ids = rng.integers(ROWS, size=300), np.sort(rng.integers(ROWS, size=300))
+    table, weights = rng.integers(-3, 4, (ROWS, heads, span)), rng.integers(-3, 4, (300, heads))
+    result = jsegment.gather_reduce(
+        table.astype(dtype), indices, ids, ROWS, weights=weights.astype(dtype)
+    )
+    wanted = oracle.reduce("sum", table[indices] * weights[..., None], ids, ROWS)
+    np.testing.assert_array_equal(np.asarray(result, float), wanted)
+
+
 @pytest.mark.parametrize("ordered", [True, False], ids=["sorted", "shuffled"])
 def test_each_count_of_vectors(ordered):
     # Heads and their width: a row of each unrolled length, whole and with an overlap, and longer.
