@@ -47,9 +47,9 @@ add_library(handlers OBJECT cpu/handlers.cc)
 # function that was compiled for AVX-512.
 function(add_cpu_kernels isa)
   add_library(cpu_${isa} MODULE $<TARGET_OBJECTS:handlers> cpu/counting_sort.cc cpu/dot.cc
-              cpu/edges.cc cpu/matmul.cc cpu/moments.cc cpu/per_edge.cc cpu/ranks.cc cpu/rows.cc
-              cpu/run.cc cpu/scan.cc cpu/scattered.cc cpu/sorted.cc cpu/sorted_copy.cc cpu/terms.cc
-              cpu/top.cc)
+              cpu/edges.cc cpu/matmul.cc cpu/moments.cc cpu/packed_panels.cc cpu/per_edge.cc
+              cpu/ranks.cc cpu/rows.cc cpu/run.cc cpu/scan.cc cpu/scattered.cc cpu/sorted.cc
+              cpu/sorted_copy.cc cpu/terms.cc cpu/top.cc)
   set_target_properties(cpu_${isa} PROPERTIES PREFIX lib SUFFIX .so)
   target_compile_options(cpu_${isa} PRIVATE ${ARGN})
   install(TARGETS cpu_${isa} DESTINATION jsegment/_lib)

@@ -46,6 +46,11 @@ def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
+def integers(*shape, dtype=np.float32, seed=0):
+    """Small ones, whose sums are exact in any order."""
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+
+
 def random_ids(rows, segments, *, seed=0, ordered=False, padding=0.0):
     rng = np.random.default_rng(seed + 1000)
     ids = rng.integers(max(segments, 1), size=rows).astype(np.int32)

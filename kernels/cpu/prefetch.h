@@ -29,10 +29,9 @@ JSEGMENT_INLINE void prefetch_row(Cache cache, const void* matrix, int64_t offse
   }
 }
 
-// Asks for the line kListAhead past an entry of a list, as far as the second cache.
-JSEGMENT_INLINE void prefetch_list(const void* entry) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(entry) + kListAhead),
-                     0, 2);
+// Asks for the line some bytes past an entry of a list, as far as the second cache.
+JSEGMENT_INLINE void prefetch_list(const void* entry, int64_t bytes = kListAhead) {
+  prefetch_row(Cache::kSecond, entry, bytes, Int<1>{});
 }
 
 }  // namespace jsegment

@@ -201,6 +201,17 @@ JSEGMENT_INLINE V add_product(V sum, V x, V y) {
   return sum + x * y;
 }
 
+// Each x * y, in 64 bits.
+JSEGMENT_INLINE Vector<uint64_t, 4> long_products(Vector<uint32_t, 4> x, uint32_t y) {
+#ifdef __AVX2__
+  return (Vector<uint64_t, 4>)_mm256_mul_epu32(_mm256_cvtepu32_epi64((__m128i)x),
+                                               _mm256_set1_epi64x(y));
+#else
+  return Vector<uint64_t, 4>{uint64_t{x[0]} * y, uint64_t{x[1]} * y, uint64_t{x[2]} * y,
+                             uint64_t{x[3]} * y};
+#endif
+}
+
 // Calls body(0) ... body(K - 1) with no loop, so that arrays of K vectors stay in registers.
 template <int K, class Body>
 JSEGMENT_INLINE void unrolled(const Body& body) {

@@ -6,6 +6,7 @@
 #include "cpu/cursor.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
+#include "cpu/packed_panels.h"
 
 namespace jsegment {
 namespace {
@@ -64,7 +65,6 @@ bool reduce_chunks(const Job& job, Pool& pool) {
       kTaskElements / width * job.edges / (job.edges + groups / kGroupsPerEdge);
   const int64_t step = std::max(
       {kFewestChunkEdges, task_edges / kPiece * kPiece, job.edges / kMostChunks / kBlock * kBlock});
-  if (!starts_sorted(job)) return false;
 
   const Output<A> output(job);
   const bool sparse =
@@ -129,8 +129,13 @@ bool reduce_chunks(const Job& job, Pool& pool) {
 
 template <class A>
 bool reduce_sorted(const Job& job, Pool& pool) {
-  return with_combine(job.op,
-                      [&](auto combine) { return reduce_chunks<decltype(combine), A>(job, pool); });
+  if (!starts_sorted(job)) return false;
+  const auto reduce = [&](const Job& columns) {
+    return with_combine(
+        job.op, [&](auto combine) { return reduce_chunks<decltype(combine), A>(columns, pool); });
+  };
+  const PackedPanels panels(job);
+  return panels.pays() ? panels.for_each(pool, reduce) : reduce(job);
 }
 
 template bool reduce_sorted<float>(const Job&, Pool&);

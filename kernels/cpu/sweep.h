@@ -52,27 +52,27 @@ template <class Combine, class T, Weights kWeights>
 constexpr bool kIsUsual =
     std::is_same_v<Combine, Sum> && std::is_same_v<T, float> && kWeights != Weights::kEachHead;
 
-// The totals of one run in a tile of more than K - 2 and at most K vectors of N columns. A vector
-// that would pass its end is moved back and overlaps its neighbour, which is faster than a mask.
+// Tiles of more than two vectors have a loop for every so many.
+template <class Combine, class T, Weights kWeights>
+constexpr int kVectorStep = kIsUsual<Combine, T, kWeights> && kVectorBytes > 16 ? 1 : 2;
+
+// The totals of one run in a tile that K vectors of N columns cover, and a step fewer do not. A
+// vector that would pass its end is moved back and overlaps its neighbour, which beats a mask.
 // GCC keeps these arrays in registers as members, but not as locals that nested lambdas capture.
 template <class Combine, class T, Weights kWeights, int N, int K, class A>
 class TileTotals {
  public:
   JSEGMENT_INLINE TileTotals(const Terms<A>& terms, Range tile)
-      : data(reinterpret_cast<const char*>(static_cast<const T*>(terms.data) + tile.begin)),
-        row_bytes(terms.stride * sizeof(T)),
-        heads_(terms.heads),
-        column_(tile.begin) {
+      : heads_(terms.heads), column_(tile.begin) {
     const int columns = tile.size(), span = terms.head_width;
     unrolled<K>([&](int k) JSEGMENT_LAMBDA {
-      at_[k] = k < std::max(1, K - 2) ? k * N : std::min(k * N, columns - N);
+      at_[k] = k < std::max(1, K - kStep) ? k * N : std::min(k * N, columns - N);
       if constexpr (kWeights == Weights::kEachHead) weights_.place(k, column_ + at_[k], span);
       piece_[k] = earlier_[k] = identity();
     });
   }
 
-  JSEGMENT_INLINE void add(int64_t number, const A* weights, int64_t edge) {
-    const T* row = reinterpret_cast<const T*>(data + number * row_bytes);
+  JSEGMENT_INLINE void add(const T* row, const A* weights, int64_t edge) {
     const auto add_weighted = [&](int k, V weight) JSEGMENT_LAMBDA {
       piece_[k] = add_product(piece_[k], weight, load<A, N>(row + at_[k]));
     };
@@ -102,11 +102,9 @@ class TileTotals {
     });
   }
 
-  const char* const data;
-  const int64_t row_bytes;
-
  private:
   using V = Register<A, N>;
+  static constexpr int kStep = kVectorStep<Combine, T, kWeights>;
   static JSEGMENT_INLINE V identity() { return splat<V>(Combine::template kIdentity<A>); }
 
   const int64_t heads_, column_;
@@ -119,47 +117,47 @@ class TileTotals {
 // a run is the only branch that is hard to predict.
 template <class Combine, class T, Weights kWeights, int N, int K, class A>
 void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
-  // On narrow sums, the loop's own branches would cost as much as the rows.
-  constexpr bool kUnrolls = K <= 2 && kIsUsual<Combine, T, kWeights> && kVectorBytes > 16;
+  const char* const data = static_cast<const char*>(terms.data) + tile.begin * sizeof(T);
+  const int64_t row_bytes = terms.stride * sizeof(T);
   TileTotals<Combine, T, kWeights, N, K, A> totals(terms, tile);
-  const Lookahead<K * N * sizeof(T)> lookahead(terms, totals.data, totals.row_bytes,
-                                               tile.size() * sizeof(T));
+  const Lookahead<K * N * sizeof(T)> lookahead(terms, data, row_bytes, tile.size() * sizeof(T));
+  const RowAddresses addresses(data, row_bytes, terms.list);
+  alignas(64) RowAddresses::Ring ring;
   A* to = sweep.first;
   int64_t i = 0, count = 1;
-  const auto add = [&](int64_t edge, unsigned starts_run, Cache cache) JSEGMENT_LAMBDA {
-    if (__builtin_expect(starts_run, 0)) {
-      totals.end_run(to);
-      to = sweep.start_run(terms, edge, count++);
-    }
-    lookahead.expect(cache, terms.list + edge);
-    totals.add(terms.list[edge], terms.weights, edge);
+  const auto start_run = [&](int64_t edge) JSEGMENT_LAMBDA {
+    totals.end_run(to);
+    to = sweep.start_run(terms, edge, count++);
   };
-  const auto add_whole_pieces = [&](Cache cache) JSEGMENT_LAMBDA {
+  const auto add_whole_pieces = [&](Hints hints) JSEGMENT_LAMBDA {
+    const int lead = rows_ahead_in(hints.cache);
+    for (int64_t first = 0; first < lead; first += kPiece) addresses.find(first, ring);
     for (Piece next; i + kPiece <= terms.size; i += kPiece, totals.end_piece()) {
-      terms.template expect_lists<kWeights == Weights::kOne>(i);
+      terms.template expect_lists<kWeights == Weights::kOne>(i, kSweptListAhead);
       if (!next.read(terms.groups + i, terms.list + i, terms.rows) ||
           terms.groups[i + kPiece] > sweep.last_group || !next.fits(sweep.most_runs - count)) {
         return;
       }
-      if constexpr (kUnrolls) {
-#pragma GCC unroll 16
-        for (int j = 0; j < kPiece; ++j) add(i + j, next.starts & 1u << j, cache);
-      } else {
-        unsigned starts = next.starts;
-        for (int64_t j = i; j < i + kPiece; ++j, starts >>= 1) add(j, starts & 1, cache);
+      const uint64_t *rows = addresses.of(i, ring), *later = addresses.find(i + lead, ring);
+      unsigned starts = next.starts;
+      for (int64_t j = 0; j < kPiece; ++j, starts >>= 1) {
+        if (__builtin_expect(starts & 1, 0)) start_run(i + j);
+        lookahead.expect(hints, later[j]);
+        totals.add(reinterpret_cast<const T*>(rows[j]), terms.weights, i + j);
       }
     }
   };
-  if (kUnrolls && lookahead.cache == Cache::kNone) {
-    add_whole_pieces(Cache::kNone);
-  } else if (kUnrolls && lookahead.cache == Cache::kFirst) {
-    add_whole_pieces(Cache::kFirst);
+  // To test the hints at each edge costs a tenth of the time, but each case is a loop to compile.
+  if constexpr (std::is_same_v<Combine, Sum> && std::is_same_v<A, float> && kVectorBytes > 16) {
+    lookahead.with_hints(add_whole_pieces);
   } else {
-    add_whole_pieces(kUnrolls ? Cache::kSecond : lookahead.cache);
+    add_whole_pieces(lookahead.hints);
   }
   // What is left of a piece, or one that has a fault, goes edge by edge.
-  for (const int64_t end = i + kPiece; i < end && sweep.accepts(terms, i, count); ++i)
-    add(i, terms.groups[i] != sweep.runs.group[count - 1], lookahead.cache);
+  for (const int64_t end = i + kPiece; i < end && sweep.accepts(terms, i, count); ++i) {
+    if (terms.groups[i] != sweep.runs.group[count - 1]) start_run(i);
+    totals.add(reinterpret_cast<const T*>(data + terms.list[i] * row_bytes), terms.weights, i);
+  }
   totals.end_run(sweep.last);
   sweep.end(i, count);
 }
@@ -172,7 +170,7 @@ template <class Combine, class T, Weights kWeights, int K = 1, class A>
 void sweep_vectors(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
   constexpr int kMost = kMostVectors<Combine, T, kWeights>;
   if constexpr (K < kMost) {
-    constexpr int kNext = K + (K < (kMost > 8 ? 8 : 2) ? 1 : 2);
+    constexpr int kNext = K + (K < 2 ? 1 : kVectorStep<Combine, T, kWeights>);
     if (tile.size() > K * kLanes<A>)
       return sweep_vectors<Combine, T, kWeights, kNext>(terms, sweep, tile);
   }

@@ -53,10 +53,10 @@ struct Terms {
 
   // Prefetches the lists, some way past entry i. One call in kPiece entries covers them.
   template <bool kOneWeight>
-  JSEGMENT_INLINE void expect_lists(int64_t i) const {
-    prefetch_list(list + i);
-    prefetch_list(groups + i);
-    if constexpr (kOneWeight) prefetch_list(weights + i);
+  JSEGMENT_INLINE void expect_lists(int64_t i, int64_t bytes = kListAhead) const {
+    prefetch_list(list + i, bytes);
+    prefetch_list(groups + i, bytes);
+    if constexpr (kOneWeight) prefetch_list(weights + i, bytes);
   }
 
   // Bytes from `data` to the row that should be prefetched while row i is read.
@@ -107,7 +107,8 @@ class TermReader {
   explicit TermReader(const Job& job)
       : job_(job), source_(job[kTable] ? job[kTable] : job[kSegments]) {
     const bool fills_vector = job.width >= kLanes<A>;
-    fused_ = source_ && job.factor == Factor::kNone &&
+    // A sweep multiplies by the bytes of a row in 32 bits.
+    fused_ = source_ && job.factor == Factor::kNone && source_.row_bytes() <= UINT32_MAX &&
              (fills_vector ? accumulates_in<A>(source_.type) : source_.type == kTypeOf<A>);
     if (!job[kWeights]) return;
     const int64_t head = job.head_width;

@@ -37,22 +37,29 @@ constexpr int kStreamedRowBytes = 256;
 // A table this small is read from the second cache, whose latency the processor hides by itself.
 constexpr int64_t kCachedTableBytes = 1 << 19;
 
-// Rows of a larger table are prefetched into the first cache. Past kFarTableBytes they go only as
-// far as the second, which on an EPYC can wait for many more lines at once. On a Xeon that was up
-// to a third slower.
+// Rows of a larger table are prefetched into the first cache. On an EPYC with AVX-512, those past
+// kFarTableBytes go only as far as the second, which can wait for many more lines at once. On a
+// Xeon and on an older EPYC, that was up to a third slower.
+#ifdef __AVX512F__
+constexpr bool kMayPreferSecondCache = true;
+inline bool prefers_second_cache() { return !__builtin_cpu_is("intel"); }
+#else
+constexpr bool kMayPreferSecondCache = false;
+inline bool prefers_second_cache() { return false; }
+#endif
+// A sweep reads its lists only once, and rows soon push an early line out of the first cache.
+constexpr int64_t kSweptListAhead = kMayPreferSecondCache ? kListAhead : 1024;
 constexpr int64_t kFarTableBytes = 3 << 20;
 enum class Cache { kNone, kFirst, kSecond };
 // A sweep asks for rows this far ahead. The first cache can wait for fewer lines at once.
-constexpr int rows_ahead_in(Cache cache) { return cache == Cache::kFirst ? kAhead / 2 : kAhead; }
+constexpr int rows_ahead_in(Cache cache) { return cache == Cache::kSecond ? kAhead : kAhead / 2; }
 // A dot product or a scatter may wait for two rows at each edge, so it asks for wide ones later.
 constexpr int rows_ahead_of_pair(Cache cache, int64_t bytes) {
   return rows_ahead_in(cache) / (bytes <= 512 ? 1 : 2);
 }
 inline Cache cache_for_gather(int64_t table_bytes, int row_bytes) {
-#ifdef __x86_64__
-  if (__builtin_cpu_is("intel"))
+  if (!prefers_second_cache())
     return table_bytes <= kCachedTableBytes ? Cache::kNone : Cache::kFirst;
-#endif
   // The processor looks far enough ahead by itself in a loop over single lines.
   const int64_t near = row_bytes <= 64 ? 4 * kCachedTableBytes : kCachedTableBytes;
   return table_bytes <= near                               ? Cache::kNone
@@ -135,6 +142,20 @@ constexpr int64_t most_copied_bytes(int64_t width) { return 12 + width / 4; }
 // An entry of a list that is read through a sort costs as much as this many elements, and is asked
 // for this many entries early.
 constexpr int64_t kEntryCost = 4, kEntriesAhead = 128;
+
+// ---- Packed panels
+
+// A table is packed if it is larger than this, and its mean row is read so often. The first two
+// are beyond the last cache. The third is not, but much more of a panel is in the second cache.
+struct PackThreshold {
+  int64_t table_bytes, reads;
+};
+constexpr PackThreshold kPackThresholds[] = {{40 << 20, 8}, {22 << 20, 16}, {8 << 20, 64}};
+// The bytes of a panel's row, or 0 if none would stay in the last cache. Each panel reads the lists
+// again, so they are narrow only where they must be.
+constexpr int64_t packed_row_bytes(int64_t rows) {
+  return rows <= 1 << 15 ? 256 : rows <= 1 << 17 ? 128 : 0;
+}
 
 // ---- Scattered edges
 

@@ -10,13 +10,9 @@ import pytest
 import jsegment
 from jsegment import Segments
 from tests import oracle
-from tests.support import KERNELS, assert_close, random_ids
+from tests.support import KERNELS, assert_close, integers, random_ids
 
 pytestmark = [KERNELS, pytest.mark.once]
-
-
-def integers(*shape, dtype=np.float32, seed=0):
-    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
 
 
 def edges(count, size):

@@ -1,0 +1,66 @@
+#include "cpu/packed_panels.h"
+
+#include "cpu/memory.h"
+#include "cpu/panel.h"
+
+namespace jsegment {
+namespace {
+
+constexpr int64_t kLine = 64;
+
+int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
+
+// Copies `bytes` bytes of each row.
+void copy_rows(const Array& from, const Array& to, Range rows, int64_t bytes) {
+  const int64_t from_bytes = from.row_bytes(), to_bytes = to.row_bytes();
+  const char* source = from.data + rows.begin * from_bytes;
+  char* target = to.data + rows.begin * to_bytes;
+  for (int64_t left = rows.size(); left; --left, source += from_bytes, target += to_bytes) {
+    prefetch(source, kAhead / 2 * from_bytes, bytes);
+    std::memcpy(target, source, bytes);
+  }
+}
+
+}  // namespace
+
+PackedPanels::PackedPanels(const Job& job)
+    : job_(job),
+      role_(job[kTable] ? kTable : kSegments),
+      rows_(job[kTable] ? job.table_rows : job.num_segments) {
+  if (!job[role_] || !job[kIndices] || job.factor != Factor::kNone) return;
+  const int64_t element = bytes_of(job[role_].type);
+  const auto repays = [&](PackThreshold least) {
+    return rows_ * job.width * element > least.table_bytes && job.edges >= least.reads * rows_;
+  };
+  if (std::none_of(std::begin(kPackThresholds), std::end(kPackThresholds), repays)) return;
+  const int64_t usual = packed_row_bytes(rows_) / element;
+  if (!usual) return;
+  const bool has_heads = job[kWeights] && job.head_width < job.width;
+  unit_ = !has_heads ? kLine / element : job.head_width % usual ? job.head_width : usual;
+  if (unit_ > 2 * usual) return;
+  // A few columns more cost less than another pass.
+  const int64_t columns = std::max<int64_t>(1, usual / unit_) * unit_;
+  count_ = (job.width + columns / 2) / columns;
+}
+
+bool PackedPanels::for_each(Pool& pool, const std::function<bool(const Job&)>& body) const {
+  const int64_t units = parts_of(job_.width, unit_), element = bytes_of(job_[role_].type);
+  const auto row_bytes = [&](int64_t width) { return parts_of(width * element, kLine) * kLine; };
+  const int64_t bytes = rows_ * row_bytes(parts_of(units, count_) * unit_);
+  const Scratch<char> copy(bytes);
+  prefer_huge_pages(copy.get(), bytes);
+  for (int64_t i = 0; i < count_; ++i) {
+    const int64_t first = units * i / count_, end = units * (i + 1) / count_;
+    Job columns = panel(job_, first * unit_, (end - first) * unit_);
+    const Array from = columns[role_];
+    const Array to{copy.get(), row_bytes(columns.width) / element, from.type, true};
+    pool.for_ranges(rows_, kTaskElements / columns.width, [&](int64_t begin, int64_t end) {
+      copy_rows(from, to, {begin, end}, columns.width * element);
+    });
+    columns.arrays[role_] = to;
+    if (!body(columns)) return false;
+  }
+  return true;
+}
+
+}  // namespace jsegment

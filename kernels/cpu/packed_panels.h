@@ -1,0 +1,31 @@
+// Gathers wide rows a few columns at a time, from a dense copy of those columns.
+#pragma once
+
+#include <functional>
+
+#include "call.h"
+#include "cpu/pool.h"
+
+namespace jsegment {
+
+// The copy stays in a cache that the whole table would overflow, and its rows start on cache lines.
+// To read the same columns in place gains little, since they fall on a few of the cache's sets.
+class PackedPanels {
+ public:
+  explicit PackedPanels(const Job& job);
+
+  // Whether the job gathers rows often enough to repay their copy, and more passes over its lists.
+  bool pays() const { return count_ > 1; }
+
+  // Calls body(panel) on each in turn. Stops, and returns false, if that does.
+  bool for_each(Pool& pool, const std::function<bool(const Job&)>& body) const;
+
+ private:
+  const Job& job_;
+  const Role role_;  // The operand that is gathered.
+  const int64_t rows_;
+  int64_t unit_ = 1;  // Panels are cut at multiples of this many columns.
+  int64_t count_ = 1;
+};
+
+}  // namespace jsegment
