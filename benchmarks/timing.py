@@ -69,14 +69,14 @@ def measure(
         job.runs = {name: job.runs[name] for name in (OURS, BASELINE)}
     output_bytes = _check(case.name, job)
     job.runs |= job.unchecked
-    # Short calls are timed in batches. Untimed calls first undo what the previous run did to the
-    # caches and the allocator, and outlast its spinning threads.
+    # Short calls are timed in batches.
     first = {name: _time(run, 1) for name, run in job.runs.items()}
     calls = {name: max(1, int(0.02 / seconds)) for name, seconds in first.items()}
     samples: dict[str, list[float]] = {name: [] for name in job.runs}
     for _ in range(rounds):
         for name, run in job.runs.items():
-            _time(run, calls[name] // 2 + (first[name] < 0.1))
+            if first[name] < 0.1:
+                _warm_up(run)
             samples[name].append(_time(run, calls[name]) / calls[name])
             if first[name] > 0.05:
                 _wait_until_idle()
@@ -86,6 +86,16 @@ def measure(
     return Result(
         case, {name: statistics.median(times) for name, times in samples.items()}, floor, job.held
     )
+
+
+def _warm_up(run: Run) -> None:
+    """Undoes what the previous run did to the caches and the allocator.
+
+    It also outlasts that run's threads, of which PyTorch's spin for about 20 ms.
+    """
+    end = time.perf_counter() + 0.025
+    while time.perf_counter() < end:
+        jax.block_until_ready(run())
 
 
 def _wait_until_idle() -> None:
