@@ -1,12 +1,19 @@
 // Sums each edge's term over the columns of each head.
 #include "cpu/combine.h"
 #include "cpu/kernels.h"
+#include "cpu/packed_panels.h"
 #include "cpu/panel.h"
 #include "cpu/per_edge.h"
 #include "cpu/terms.h"
 
 namespace jsegment {
 namespace {
+
+// Some columns of a head count as a head.
+Job as_heads(Job columns) {
+  columns.head_width = std::min(columns.head_width, columns.width);
+  return columns;
+}
 
 template <class V, size_t... kLane>
 JSEGMENT_INLINE V add_pairs(V a, V b, std::index_sequence<kLane...>) {
@@ -40,10 +47,11 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
                                            Before before, Lines lines, A* to) {
   using V = Vector<A, N>;
   const int64_t span = job.head_width, row_bytes = job[kTable].row_bytes();
+  const int64_t segment_bytes = job[kSegments].row_bytes();
   const char* table = job[kTable].data + block.row.first * row_bytes;
   const char* segments = job[kSegments].data;
   const int32_t *rows = block.row.list, *ids = block.segment.list;
-  // Sorted ids come back to one row, and need no hint.
+  // Sorted ids come back to one row, and need only a hint now and then.
   const bool scattered = !is_near(ids, block.size);
   const int64_t reach = (job[kIndices] ? job.table_rows : job.edges) + scattered * job.num_segments;
   const Cache for_rows = cache_for_gather(reach * row_bytes, 64 * lines);
@@ -55,18 +63,19 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
   for (int64_t first = 0; first < block.size; first += N) {
     prefetch_list(rows + first);
     prefetch_list(ids + first);
+    if (!scattered) prefetch(segments, ids[first + kAhead] * segment_bytes, 64 * lines + 1);
     V* product = products;
     for (int64_t i = first, end = std::min<int64_t>(block.size, first + N); i < end; ++i) {
       prefetch_row(for_rows, table, rows[i + lead] * row_bytes, lines);
-      prefetch_row(for_ids, segments, ids[i + lead] * row_bytes, lines);
+      prefetch_row(for_ids, segments, ids[i + lead] * segment_bytes, lines);
       const T* x = reinterpret_cast<const T*>(table + rows[i] * row_bytes);
-      const T* y = reinterpret_cast<const T*>(segments + ids[i] * row_bytes);
+      const T* y = reinterpret_cast<const T*>(segments + ids[i] * segment_bytes);
       repeat(heads, [&](int64_t) JSEGMENT_LAMBDA {
         const int64_t last = before == 0 ? 0 : span - N;
         V sum = load<A, N>(x + last) * load<A, N>(y + last);
         if (before != 0) sum = fresh ? sum : 0;
         repeat(before, [&](int64_t k) JSEGMENT_LAMBDA {
-          sum += load<A, N>(x + k * N) * load<A, N>(y + k * N);
+          sum = add_product(sum, load<A, N>(x + k * N), load<A, N>(y + k * N));
         });
         *product++ = sum;
         x += span;
@@ -83,66 +92,85 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
   }
 }
 
-template <class T, int N, class A>
-bool dot_by_span(const Job& job, const Block& block, A* to) {
-  if constexpr (N * sizeof(A) < 16) {
-    return false;
-  } else {
-    if (job.head_width < N) return dot_by_span<T, N / 2>(job, block, to);
-    const int64_t heads = job.width / job.head_width, before = (job.head_width - 1) / N;
-    const int64_t lines = (job.width * sizeof(T) + 63) / 64;
-    if constexpr (std::is_same_v<T, float>) {
-      if (heads * (before + 1) <= kUnrolledVectors) {
-        with_count<kUnrolledVectors>(heads, [&](auto count) {
-          constexpr int kHeads = count, kRoom = kUnrolledVectors / kHeads;
-          // A head that is narrower than a register takes one or two shorter vectors.
-          constexpr int kMost = N == kLanes<A> ? kRoom : std::min(kRoom, 2);
-          with_count<kMost>(before + 1, [&](auto vectors) {
-            constexpr int K = vectors, kLines = (kHeads * K * N * sizeof(T) + 63) / 64;
-            dot_vectors<T, N>(job, block, Int<kHeads>{}, Int<K - 1>{}, Int<kLines>{}, to);
-          });
-        });
-        return true;
-      }
-    }
-    before == 0 ? dot_vectors<T, N>(job, block, heads, Int<0>{}, lines, to)
-                : dot_vectors<T, N>(job, block, heads, before, lines, to);
-    return true;
-  }
+// The most vectors in each of so many heads for which there is an unrolled loop. A head that is
+// narrower than a register takes one or two shorter vectors.
+template <class T, class A>
+constexpr int most_unrolled(int heads, int lanes) {
+  if (!std::is_same_v<A, float> || (kIsHalf<T> && heads > 1)) return 0;
+  if (lanes < kLanes<A>) return std::min(kUnrolledVectors / heads, 2);
+  return heads == 1 ? kLoneHeadVectors : kUnrolledVectors / heads;
 }
 
-// Takes the heads of wide rows a few at a time, so that each pass is unrolled. Returns false unless
-// that takes several passes.
-bool dot_in_tiles(const Job& job, const Block& block, float* to) {
+template <class T, int N, class A>
+void dot_by_span(const Job& job, const Block& block, A* to) {
+  if constexpr (N * sizeof(A) > 16) {
+    if (job.head_width < N) return dot_by_span<T, N / 2>(job, block, to);
+  }
+  const int heads = job.width / job.head_width, before = (job.head_width - 1) / N;
+  if (before < most_unrolled<T, A>(heads, N)) {
+    return with_count<kUnrolledVectors>(heads, [&](auto count) {
+      constexpr int kHeads = count, kMost = most_unrolled<T, A>(kHeads, N);
+      if constexpr (kMost > 0) {
+        with_count<kMost>(before + 1, [&](auto vectors) {
+          constexpr int K = vectors, kLines = (kHeads * K * N * sizeof(T) + 63) / 64;
+          dot_vectors<T, N>(job, block, Int<kHeads>{}, Int<K - 1>{}, Int<kLines>{}, to);
+        });
+      }
+    });
+  }
+  const int64_t lines = (job.width * sizeof(T) + 63) / 64;
+  before == 0 ? dot_vectors<T, N>(job, block, int64_t{heads}, Int<0>{}, lines, to)
+              : dot_vectors<T, N>(job, block, int64_t{heads}, int64_t{before}, lines, to);
+}
+
+// Takes a lone head in as many passes as it needs for each to be unrolled.
+template <class T, class A>
+void dot_one_head(const Job& job, const Block& block, A* to) {
+  constexpr int N = kLanes<A>;
+  const int64_t vectors = (job.width + N - 1) / N;
+  const int64_t tiles = (vectors + kLoneHeadVectors - 1) / kLoneHeadVectors;
+  if (tiles == 1) return dot_by_span<T, N>(job, block, to);
+  double totals[kBlock] = {};
+  for (int64_t i = 0; i < tiles; ++i) {
+    const int64_t first = vectors * i / tiles, end = vectors * (i + 1) / tiles;
+    dot_by_span<T, N>(as_heads(panel(job, first * N, (end - first) * N)), block, to);
+#pragma omp simd
+    for (int64_t edge = 0; edge < block.size; ++edge) totals[edge] += to[edge];
+  }
+  std::copy_n(totals, block.size, to);
+}
+
+// Takes heads a few at a time, likewise.
+template <class T, class A>
+void dot_heads(const Job& job, const Block& block, A* to) {
   const int64_t span = job.head_width, heads = job.width / span;
-  int64_t lanes = kLanes<float>;
+  int lanes = kLanes<A>;
   while (lanes > span) lanes /= 2;
-  const int64_t step = kUnrolledVectors / ((span + lanes - 1) / lanes);
-  if (lanes < 4 || step == 0 || step >= heads) return false;
+  const int64_t vectors = (span + lanes - 1) / lanes;
+  // Other types have no unrolled loop for several heads, so only long ones gain.
+  const int64_t step = std::is_same_v<T, float> ? std::max<int64_t>(1, kUnrolledVectors / vectors)
+                       : vectors >= kUnrolledVectors / 2 ? 1
+                                                         : heads;
+  const auto dot = [&](const Job& tile, A* sums) {
+    tile.width == span ? dot_one_head<T>(tile, block, sums)
+                       : dot_by_span<T, kLanes<A>>(tile, block, sums);
+  };
+  if (step >= heads) return dot(job, to);
   for (int64_t head = 0; head < heads; head += step) {
     const Job tile = panel(job, head * span, step * span);
-    Buffer<float> sums;
-    dot_by_span<float, kLanes<float>>(tile, block, sums.data);
-    const Array columns{reinterpret_cast<char*>(to + head), heads, Type::kF32, true};
+    Buffer<A> sums;
+    dot(tile, sums.data);
+    const Array columns{reinterpret_cast<char*>(to + head), heads, kTypeOf<A>, true};
     deposit(columns, Index::from(0), block.size, tile.width / span, sums.data);
   }
-  return true;
 }
 
-// Returns false unless the terms are plain products of rows that are stored alike.
+// Whether the terms are plain products of rows that are stored alike, with a vector in each head.
 template <class A>
-bool dot_in_registers(const Job& job, const Block& block, A* to) {
+bool fits_vectors(const Job& job) {
   const Type type = job[kTable].type;
-  bool done = job[kTable] && job[kSegments] && !job[kWeights] && job.factor == Factor::kNone &&
-              type == job[kSegments].type && accumulates_in<A>(type) && job.width <= kPanel;
-  if constexpr (std::is_same_v<A, float>) {
-    if (done && type == Type::kF32 && dot_in_tiles(job, block, to)) return true;
-  }
-  if (done)
-    with_stored<A>(type, [&](auto stored) {
-      done = dot_by_span<decltype(stored), kLanes<A>>(job, block, to);
-    });
-  return done;
+  return job[kTable] && job[kSegments] && !job[kWeights] && job.factor == Factor::kNone &&
+         type == job[kSegments].type && accumulates_in<A>(type) && job.head_width * sizeof(A) >= 16;
 }
 
 // Adds to sums[i] the sum of the i-th stretch of `span` values.
@@ -168,35 +196,69 @@ void add_stretches(const A* values, int64_t span, int count, A* sums) {
   }
 }
 
+template <class A>
+void dot_block(const Job& job, const Block& block, A* to) {
+  if constexpr (std::is_floating_point_v<A>) {
+    if (fits_vectors<A>(job)) {
+      return with_stored<A>(job[kTable].type,
+                            [&](auto stored) { dot_heads<decltype(stored)>(job, block, to); });
+    }
+  }
+  const int64_t heads = job.width / job.head_width;
+  std::fill_n(to, block.size * heads, 0);
+  // Only a single head can be wider than a panel.
+  for (int64_t column = 0; column < job.width; column += kPanel) {
+    const Job columns = panel(job, column, kPanel);
+    A* sums = to;
+    block.split(rows_in_buffer(columns.width), [&](const Block& rows) {
+      Buffer<A> buffer;
+      add_stretches(compute_terms(columns, rows, buffer.data), columns.width / heads,
+                    rows.size * heads, sums);
+      sums += rows.size * heads;
+    });
+  }
+}
+
+// The columns are whole heads, or part of one. A later part adds to the results of those before it.
+template <class A>
+void dot_columns(const Job& columns, Pool& pool) {
+  const Job job = as_heads(columns);
+  Job result = job;
+  result.width = job.width / job.head_width;
+  result.arrays[kOut].data += job.column / columns.head_width * bytes_of(job[kOut].type);
+  const Output<A> output(result);
+  for_blocks(job, pool, [&](Range edges, const Block& block) {
+    if (job.column % columns.head_width == 0) {
+      return output.per_edge(edges, block, [&](const Block& part, A* to) {
+        dot_block(job, part, to);
+        return to;
+      });
+    }
+    Buffer<A> sums, buffer;
+    dot_block(job, block, sums.data);
+    const A* earlier = fetch(result[kOut], block.edge, block.size, 1, buffer.data);
+#pragma omp simd
+    for (int i = 0; i < block.size; ++i) sums.data[i] += earlier[i];
+    deposit(result[kOut], block.edge, block.size, 1, sums.data);
+  });
+}
+
 }  // namespace
 
 template <class A>
 void dot_rows(const Job& job, Pool& pool) {
-  const int64_t span = job.head_width, heads = job.width / span;
-  Job result = job;
-  result.width = heads;
-  result.arrays[kOut].data += job.column / span * bytes_of(job[kOut].type);
-  const Output<A> output(result);
-  for_blocks(job, pool, [&](Range edges, const Block& block) {
-    output.per_edge(edges, block, [&](const Block& part, A* to) {
-      if constexpr (std::is_floating_point_v<A>) {
-        if (dot_in_registers(job, part, to)) return to;
-      }
-      std::fill_n(to, part.size * heads, 0);
-      // Only a single head can be wider than a panel.
-      for (int64_t column = 0; column < job.width; column += kPanel) {
-        const Job columns = panel(job, column, kPanel);
-        A* sums = to;
-        part.split(rows_in_buffer(columns.width), [&](const Block& rows) {
-          Buffer<A> buffer;
-          add_stretches(compute_terms(columns, rows, buffer.data), columns.width / heads,
-                        rows.size * heads, sums);
-          sums += rows.size * heads;
-        });
-      }
-      return to;
-    });
-  });
+  // The result holds the sum of the panels so far, which must round neither coarsely nor often.
+  if (fits_vectors<A>(job) && job[kOut].type == kTypeOf<A>) {
+    const PackedPanels panels(job);
+    if (panels.pays() && panels.count() < kLap) {
+      panels.for_each(pool, [&](const Job& columns) {
+        dot_columns<A>(columns, pool);
+        return true;
+      });
+      return;
+    }
+  }
+  dot_columns<A>(job, pool);
 }
 
 template void dot_rows<float>(const Job&, Pool&);

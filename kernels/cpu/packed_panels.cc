@@ -35,7 +35,8 @@ PackedPanels::PackedPanels(const Job& job)
   if (std::none_of(std::begin(kPackThresholds), std::end(kPackThresholds), repays)) return;
   const int64_t usual = packed_row_bytes(rows_) / element;
   if (!usual) return;
-  const bool has_heads = job[kWeights] && job.head_width < job.width;
+  const bool has_heads =
+      (job[kWeights] || job.slot == Slot::kWeights) && job.head_width < job.width;
   unit_ = !has_heads ? kLine / element : job.head_width % usual ? job.head_width : usual;
   if (unit_ > 2 * usual) return;
   // A few columns more cost less than another pass.

@@ -16,6 +16,7 @@ class PackedPanels {
 
   // Whether the job gathers rows often enough to repay their copy, and more passes over its lists.
   bool pays() const { return count_ > 1; }
+  int64_t count() const { return count_; }
 
   // Calls body(panel) on each in turn. Stops, and returns false, if that does.
   bool for_each(Pool& pool, const std::function<bool(const Job&)>& body) const;

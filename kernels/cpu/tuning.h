@@ -80,6 +80,8 @@ constexpr int kVectorsInRegisters = 8;
 // Dot products and scatters are unrolled for rows of up to this many vectors. On far rows, a loop
 // over the vectors took over twice as long.
 constexpr int kUnrolledVectors = 8;
+// The same for a dot product with one head, of which there are fewer cases to compile.
+constexpr int kLoneHeadVectors = 16;
 // Narrower heads are weighed in a buffer, since a vector has too many of them.
 constexpr int kNarrowestHead = 4;
 

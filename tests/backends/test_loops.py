@@ -7,7 +7,7 @@ import pytest
 
 import jsegment
 from tests import oracle
-from tests.support import KERNELS
+from tests.support import KERNELS, integers, random_ids
 
 pytestmark = [KERNELS, pytest.mark.once]
 ROWS, EDGES = 50, 2200
@@ -85,6 +85,28 @@ def test_vectors_that_span_heads(dtype, heads, span):
     )
     wanted = oracle.reduce("sum", table[indices] * weights[..., None], ids, ROWS)
     np.testing.assert_array_equal(np.asarray(result, float), wanted)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, jnp.bfloat16, np.float16])
+def test_dot_products_in_one_pass_and_in_several(dtype):
+    # Either side of kLoneHeadVectors with each size of vector, and of the width of a panel.
+    shapes = [(1, span) for span in (2, 5, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1100)]
+    shapes += [(3, 24), (3, 25), (3, 49), (2, 65), (3, 130), (2, 257), (2, 600)]
+    indices, ids = random_ids(70, ROWS, seed=1), random_ids(70, ROWS)
+
+    def gradient(table, cotangent):
+        def reduce(weights):
+            return jsegment.gather_reduce(table, indices, ids, ROWS, weights=weights)
+
+        return jax.vjp(reduce, jnp.ones((len(ids), table.shape[1]), dtype))[1](cotangent)[0]
+
+    problems = [integers(2, ROWS, *shape, dtype=dtype) for shape in shapes]
+    results = jax.jit(lambda problems: [gradient(*each) for each in problems])(problems)
+    for problem, result in zip(problems, results, strict=True):
+        table, cotangent = problem.astype(float)
+        wanted = (table[indices] * cotangent[ids]).sum(-1).astype(dtype)
+        np.testing.assert_array_equal(np.asarray(result, float), wanted.astype(float))
 
 
 @pytest.mark.parametrize("ordered", [True, False], ids=["sorted", "shuffled"])

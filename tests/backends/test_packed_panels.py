@@ -77,6 +77,30 @@ def test_one_late_id_out_of_order():
     check(indices, ids)
 
 
+@pytest.mark.parametrize(
+    ("heads", "span", "ordered"),
+    [(1, 530, True), (1, 700, False), (16, 32, True), (5, 100, False), (2, 256, True)],
+)
+def test_the_weights_gradient_over_panels(heads, span, ordered):
+    rows, segments = 4300, 300
+    indices = random_ids(rows * READS, rows, seed=1, padding=0.001)
+    ids = random_ids(len(indices), segments, ordered=ordered)
+    table, cotangent = integers(rows, heads, KINDS), integers(segments, heads, KINDS, seed=1)
+
+    @jax.jit
+    def gradient(table, indices, ids, cotangent):
+        def reduce(weights):
+            return jsegment.gather_reduce(table, indices, ids, segments, weights=weights)
+
+        return jax.vjp(reduce, jnp.ones((len(ids), heads)))[1](cotangent)[0]
+
+    repeats = np.bincount(widened(np.arange(KINDS), span))
+    expected = (table[indices % rows] * cotangent[ids]) @ repeats
+    expected[indices != indices % rows] = 0
+    got = gradient(widened(table, span), indices, ids, widened(cotangent, span))
+    np.testing.assert_array_equal(got, expected)
+
+
 @pytest.mark.parametrize("prepared", [False, True])
 def test_both_gradients(prepared):
     (indices, ids), span = graph(segments=ROWS), 512
