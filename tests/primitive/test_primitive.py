@@ -32,14 +32,16 @@ def test_only_a_sum_is_linear():
 
 @pytest.mark.parametrize("name", ["std", "normalize", "softmax", "max"])
 def test_second_derivatives_pass_through_control_flow(name):
+    # Two rows would normalize to opposites, and leave only rounding errors to compare.
+    x, ids = np.float32([0.5, 0.003, -0.004, 0.001]), np.int32([0, 1, 1, 1])
+
     def plain(x):
-        return (member(name)(x, IDS) ** 3).sum()
+        return (member(name)(x, ids) ** 3).sum()
 
     def looped(x):
         step = jax.checkpoint(lambda x: jax.lax.cond(x[0] < 99, plain, jnp.sum, x))
         return jax.lax.map(step, x[None]).sum()
 
-    x = np.float32([0.5, 0.003, -0.004])
     assert_close(*jax.jit(lambda x: [jax.hessian(f)(x) for f in (looped, plain)])(x))
 
 
