@@ -101,7 +101,7 @@ $(BIN)/python:
 	$(BIN)/pip install -q 'pip>=25.1'
 
 $(VENV)/.jsegment: pyproject.toml $(KERNEL_SOURCES) | $(BIN)/python
-	@echo "Installing jsegment. To build the kernels takes a minute or two."
+	@echo "Installing jsegment. To build the kernels takes a few minutes."
 	$(BIN)/pip install -q $(INSTALL)
 	@touch $@
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.test_util import check_grads
 
 import jsegment
 from jsegment._backends import cpu
@@ -82,6 +83,21 @@ def assert_close(got, expected, *, scale=None):
 
 def pull_back(function, x, cotangent):
     return jax.vjp(function, jnp.asarray(x))[1](jnp.asarray(cotangent))[0]
+
+
+def check_second_order(function, *arguments):
+    """Each pair of modes against finite differences, in a few programs and not one for each."""
+
+    @jax.jit
+    def with_derivatives(arguments, tangents, cotangent):
+        value, backward = jax.vjp(function, *arguments)
+        return value, backward(cotangent), jax.jvp(function, arguments, tangents)[1]
+
+    def like(array):
+        return normal(*array.shape, seed=7, dtype=array.dtype)
+
+    directions = jax.tree.map(like, (arguments, jax.eval_shape(function, *arguments)))
+    check_grads(with_derivatives, (arguments, *directions), order=1)
 
 
 def lowered(function, *arguments):

@@ -8,11 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.test_util import check_grads
 
 import jsegment
 from tests import oracle
-from tests.support import FAMILY, KERNELS, SMOOTH, assert_close, lowered, member, normal, random_ids
+from tests.support import (
+    FAMILY,
+    KERNELS,
+    SMOOTH,
+    assert_close,
+    check_second_order,
+    lowered,
+    member,
+    normal,
+    random_ids,
+)
 
 
 @pytest.fixture
@@ -36,7 +45,7 @@ def gradient(function, data):
 def test_second_order_in_both_modes(call, name):
     ids = [0, 2, -1, 0, 2, 2, 0, 0, 3]
     function = jax.jit(lambda x: call(name, x, ids, 5, fill_value=3))
-    check_grads(function, (normal(9, 2, dtype=float),), order=2)
+    check_second_order(function, normal(9, 2, dtype=float))
 
 
 @pytest.mark.parametrize("name", SMOOTH)

@@ -7,11 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.test_util import check_grads
 
 from jsegment import Segments, gather_reduce
 from tests import oracle
-from tests.support import KERNELS, assert_close, lowered, normal, random_ids, temporary_bytes
+from tests.support import (
+    KERNELS,
+    assert_close,
+    check_second_order,
+    lowered,
+    normal,
+    random_ids,
+    temporary_bytes,
+)
 
 OPS = ["sum", "mean", "sqrt_n", "max", "min"]
 
@@ -49,8 +56,8 @@ def test_second_order_in_both_modes(implementation, op, heads):
             table, indices, ids, 4, op=op, weights=weights, implementation=implementation
         )
 
-    check_grads(
-        function, (normal(4, 2, 3, dtype=float), normal(9, *heads, seed=1, dtype=float)), order=2
+    check_second_order(
+        function, normal(4, 2, 3, dtype=float), normal(9, *heads, seed=1, dtype=float)
     )
 
 

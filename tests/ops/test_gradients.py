@@ -6,11 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.test_util import check_grads
 
 import jsegment
 from tests import oracle
-from tests.support import KINDS, NAMES, assert_close, normal, pull_back, random_ids, unsorted
+from tests.support import (
+    KINDS,
+    NAMES,
+    assert_close,
+    check_second_order,
+    normal,
+    pull_back,
+    random_ids,
+    unsorted,
+)
 
 
 def gradient(op, data, ids=None, **options):
@@ -25,7 +33,7 @@ def test_second_order_in_both_modes(implementation, kind):
     function = jax.jit(
         lambda x: unsorted(kind)(x, ids, 5, fill_value=0, implementation=implementation)
     )
-    check_grads(function, (normal(9, 2, dtype=np.float64),), order=2)
+    check_second_order(function, normal(9, 2, dtype=float))
 
 
 @pytest.mark.parametrize("name", NAMES)

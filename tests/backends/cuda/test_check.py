@@ -40,6 +40,7 @@ def test_the_kernels_pass_and_each_is_reached(emulator, capsys):
 
 
 @BUILT
+@pytest.mark.once
 @pytest.mark.usefixtures("emulator")
 class TestFaults:
     def test_a_wrong_result(self, monkeypatch, capsys):
