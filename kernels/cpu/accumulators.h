@@ -47,9 +47,9 @@ struct Accumulators {
   void add(const Terms<A>& terms) const {
     if constexpr (kSpills) {
       constexpr int N = kLanes<A>;
-      if ((width > kNarrow || terms.heads > 1) && width <= kUnrolledVectors * N &&
+      if ((width > kNarrow || terms.heads > 1) && width <= kScatteredVectors * N &&
           terms.type == kTypeOf<A>) {
-        return with_count<kUnrolledVectors>((width + N - 1) / N, [&](auto vectors) {
+        return with_count<kScatteredVectors>((width + N - 1) / N, [&](auto vectors) {
           if (!terms.weights) return add_vectors<vectors, Weights::kNone>(*this, terms);
           if (terms.heads == 1) return add_vectors<vectors, Weights::kOne>(*this, terms);
           add_vectors<vectors, Weights::kEachHead>(*this, terms);

@@ -82,6 +82,12 @@ constexpr int kVectorsInRegisters = 8;
 constexpr int kUnrolledVectors = 8;
 // The same for a dot product with one head, of which there are fewer cases to compile.
 constexpr int kLoneHeadVectors = 16;
+// With AVX2, a scatter takes more, so as to reach kWidthToSort.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+constexpr int kScatteredVectors = 12;
+#else
+constexpr int kScatteredVectors = kUnrolledVectors;
+#endif
 // Narrower heads are weighed in a buffer, since a vector has too many of them.
 constexpr int kNarrowestHead = 4;
 

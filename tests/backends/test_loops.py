@@ -112,10 +112,10 @@ def test_dot_products_in_one_pass_and_in_several(dtype):
 @pytest.mark.parametrize("ordered", [True, False], ids=["sorted", "shuffled"])
 def test_each_count_of_vectors(ordered):
     # Heads and their width: a row of each unrolled length, whole and with an overlap, and longer.
-    spans = (4, 6, 8, 15, 31, 48, 128, 150, 177, 209, 241, 256, 257, 400, *range(17, 130, 16))
-    shapes = [(1, span) for span in spans]
+    spans = (4, 6, 8, 15, 31, 48, 75, 95, 128, 150, 177, 209, 241, 256, 257, 400)
+    shapes = [(1, span) for span in (*spans, *range(17, 130, 16))]
     shapes += [(5, 4), (3, 9), (8, 8), (9, 8), (3, 16), (8, 16), (4, 18), (4, 32), (9, 32), (2, 50)]
-    shapes += [(4, 4), (32, 4), (33, 4), (7, 5), (6, 3)]
+    shapes += [(4, 4), (32, 4), (33, 4), (7, 5), (6, 3), (3, 24), (5, 19)]
     rng = np.random.default_rng(1)
     indices, ids = rng.integers(-1, ROWS, (2, 1100))
     ids = np.sort(ids) ** 3 // ROWS**2 if ordered else ids  # Long runs and short ones.
