@@ -134,6 +134,7 @@ def test_values_and_padding(name, implementation):
         assert not gradients[-1][PADDING].any()
 
 
+@pytest.mark.newest
 @pytest.mark.usefixtures("x64")
 @each_layer
 def test_second_order_in_both_modes(name):
