@@ -46,7 +46,7 @@ add_library(handlers OBJECT cpu/handlers.cc)
 # One library for each instruction set: within one, the linker could hand baseline code an inline
 # function that was compiled for AVX-512.
 function(add_cpu_kernels isa)
-  # The three slowest to compile come first, so that no core is left waiting for them.
+  # The three slowest to compile come first, which shortens the wait for them at the end.
   add_library(cpu_${isa} MODULE $<TARGET_OBJECTS:handlers> cpu/sorted.cc cpu/scattered.cc cpu/dot.cc
               cpu/counting_sort.cc cpu/edges.cc cpu/matmul.cc cpu/moments.cc cpu/packed_panels.cc
               cpu/per_edge.cc cpu/ranks.cc cpu/rows.cc cpu/run.cc cpu/scan.cc cpu/sorted_copy.cc

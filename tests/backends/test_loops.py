@@ -7,7 +7,7 @@ import pytest
 
 import jsegment
 from tests import oracle
-from tests.support import KERNELS, integers, random_ids
+from tests.support import KERNELS, integers, pull_back, random_ids
 
 pytestmark = [KERNELS, pytest.mark.once]
 ROWS, EDGES = 50, 2200
@@ -99,7 +99,7 @@ def test_dot_products_in_one_pass_and_in_several(dtype):
         def reduce(weights):
             return jsegment.gather_reduce(table, indices, ids, ROWS, weights=weights)
 
-        return jax.vjp(reduce, jnp.ones((len(ids), table.shape[1]), dtype))[1](cotangent)[0]
+        return pull_back(reduce, jnp.ones((len(ids), table.shape[1]), dtype), cotangent)
 
     problems = [integers(2, ROWS, *shape, dtype=dtype) for shape in shapes]
     results = jax.jit(lambda problems: [gradient(*each) for each in problems])(problems)

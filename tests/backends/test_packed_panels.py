@@ -10,7 +10,7 @@ import pytest
 import jsegment
 from jsegment import Segments
 from tests import oracle
-from tests.support import KERNELS, assert_close, integers, random_ids
+from tests.support import KERNELS, assert_close, integers, pull_back, random_ids
 
 pytestmark = [KERNELS, pytest.mark.once]
 
@@ -92,7 +92,7 @@ def test_the_weights_gradient_over_panels(heads, span, ordered):
         def reduce(weights):
             return jsegment.gather_reduce(table, indices, ids, segments, weights=weights)
 
-        return jax.vjp(reduce, jnp.ones((len(ids), heads)))[1](cotangent)[0]
+        return pull_back(reduce, jnp.ones((len(ids), heads)), cotangent)
 
     repeats = np.bincount(widened(np.arange(KINDS), span))
     expected = (table[indices % rows] * cotangent[ids]) @ repeats
