@@ -17,13 +17,7 @@ Job as_heads(Job columns) {
 
 template <class V, size_t... kLane>
 JSEGMENT_INLINE V add_pairs(V a, V b, std::index_sequence<kLane...>) {
-#if defined(__clang__) || __GNUC__ >= 12
-  return __builtin_shufflevector(a, b, (2 * kLane)...) +
-         __builtin_shufflevector(a, b, (2 * kLane + 1)...);
-#else
-  const decltype(a < b) even{(2 * kLane)...};
-  return __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
-#endif
+  return shuffle<(2 * kLane)...>(a, b) + shuffle<(2 * kLane + 1)...>(a, b);
 }
 
 // With kCount = N, lane i is the sum of the lanes of vectors[i]. That takes three operations for

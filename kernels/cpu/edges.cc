@@ -136,11 +136,10 @@ void EdgeReader::expect(int64_t position) const {
 Block EdgeReader::read_unchecked(int64_t position, int64_t end) const {
   const Array &ids = job_[kIds], &indices = job_[kIndices];
   const Index edge = Index::from(position);
-  const int size = std::min<int64_t>(kBlock, end - position);
-  if (ids.type != Type::kS32 || (indices && indices.type != Type::kS32) ||
-      position + size + kAhead > job_.edges) {
+  if (ids.type != Type::kS32 || (indices && indices.type != Type::kS32))
     return {0, edge, edge, edge};
-  }
+  const int64_t readable = job_.edges - kAhead - position;
+  const int size = end - position <= readable ? end - position : readable / kBlock * kBlock;
   return {size, edge, indices ? Index::of(indices.as<int32_t>() + position) : edge,
           Index::of(ids.as<int32_t>() + position)};
 }

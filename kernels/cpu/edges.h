@@ -59,8 +59,8 @@ class EdgeReader {
   // The edges from `position` to `end`, or the first kBlock of them. Valid until the next read.
   Block read(int64_t position, int64_t end);
 
-  // The same with their padding, whose ids and indices may be anything. It is empty unless they
-  // can be read where they lie.
+  // As many of those edges as can be read where they lie, which may be none. It keeps the padding,
+  // whose ids and indices may be anything.
   Block read_unchecked(int64_t position, int64_t end) const;
 
   // Prefetches for a read at `position`, which may be past the end.

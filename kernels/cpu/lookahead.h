@@ -1,5 +1,4 @@
-// Finds the rows of a sweep some pieces early, and prefetches them. Its list need not have been
-// checked.
+// Prefetches the rows of a sweep, whose list need not have been checked.
 #pragma once
 
 #include <algorithm>
@@ -8,35 +7,6 @@
 #include "cpu/terms.h"
 
 namespace jsegment {
-
-// Works out the addresses of rows a vector at a time, which takes that work out of the loop.
-class RowAddresses {
- public:
-  // Those of the next few pieces. As a member, it would keep the others out of the registers.
-  using Ring = uint64_t[2 * kAhead];
-
-  JSEGMENT_INLINE RowAddresses(const char* data, uint32_t row_bytes, const int32_t* list)
-      : data_(reinterpret_cast<uintptr_t>(data)), row_bytes_(row_bytes), list_(list) {}
-
-  // The place of the piece that starts at entry i of the list.
-  static JSEGMENT_INLINE uint64_t* of(int64_t i, Ring& ring) { return ring + i % std::size(ring); }
-
-  // Fills that place.
-  JSEGMENT_INLINE const uint64_t* find(int64_t i, Ring& ring) const {
-    uint64_t* to = of(i, ring);
-    unrolled<kPiece / 4>([&](int k) JSEGMENT_LAMBDA {
-      const auto rows = load_bits<uint32_t, 4, 4>(list_ + i + 4 * k);
-      const Vector<uint64_t, 4> addresses = data_ + long_products(rows, row_bytes_);
-      std::memcpy(to + 4 * k, &addresses, sizeof addresses);
-    });
-    return to;
-  }
-
- private:
-  const uint64_t data_;
-  const uint32_t row_bytes_;
-  const int32_t* const list_;
-};
 
 // How a row is prefetched.
 struct Hints {
@@ -53,7 +23,7 @@ class Lookahead {
   JSEGMENT_INLINE Lookahead(const Terms<A>& terms, const char* data, int64_t row_bytes,
                             int64_t bytes)
       : hints(terms.consecutive ? for_stream() : for_table(data, terms.rows, row_bytes, bytes)),
-        first_(terms.consecutive ? kStreamAhead : 0),
+        first_(reinterpret_cast<uintptr_t>(data) + (terms.consecutive ? kStreamAhead : 0)),
         last_byte_(first_ + bytes - 1),
         last_line_(std::min(first_ + 64 * (kLines - 1), last_byte_)) {}
 
@@ -68,9 +38,9 @@ class Lookahead {
     into(Cache::kFirst);
   }
 
-  // `known` is `hints`.
-  JSEGMENT_INLINE void expect(Hints known, uint64_t address) const {
-    const void* row = reinterpret_cast<const void*>(address);
+  // Asks for the row that is so many bytes past the first. `known` is `hints`.
+  JSEGMENT_INLINE void expect(Hints known, uint64_t offset) const {
+    const void* row = reinterpret_cast<const void*>(offset);
     prefetch_row(known.cache, row, first_, Int<kLines - 1>{});
     prefetch_row(known.cache, row, last_line_, Int<1>{});
     if (known.straddles) prefetch_row(known.cache, row, last_byte_, Int<1>{});

@@ -201,15 +201,35 @@ JSEGMENT_INLINE V add_product(V sum, V x, V y) {
   return sum + x * y;
 }
 
-// Each x * y, in 64 bits.
-JSEGMENT_INLINE Vector<uint64_t, 4> long_products(Vector<uint32_t, 4> x, uint32_t y) {
-#ifdef __AVX2__
-  return (Vector<uint64_t, 4>)_mm256_mul_epu32(_mm256_cvtepu32_epi64((__m128i)x),
-                                               _mm256_set1_epi64x(y));
+// Those of 2N elements whose position is odd, or else even.
+template <int N>
+JSEGMENT_INLINE Vector<float, N> load_alternate(const BFloat16* from, bool odd) {
+  const auto pairs = load_bits<uint32_t, N, N>(from);
+  const bool upper = odd == (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+  return (Vector<float, N>)(upper ? pairs & 0xffff0000 : pairs << 16);
+}
+
+// Picks lanes from the two vectors, laid end to end.
+template <size_t... kLane, class V>
+JSEGMENT_INLINE V shuffle(V a, V b) {
+#if defined(__clang__) || __GNUC__ >= 12
+  return __builtin_shufflevector(a, b, kLane...);
 #else
-  return Vector<uint64_t, 4>{uint64_t{x[0]} * y, uint64_t{x[1]} * y, uint64_t{x[2]} * y,
-                             uint64_t{x[3]} * y};
+  return __builtin_shuffle(a, b, decltype(a < b){kLane...});
 #endif
+}
+
+template <class V, size_t... kLane>
+JSEGMENT_INLINE V interleave(V even, V odd, bool second, std::index_sequence<kLane...>) {
+  constexpr size_t N = sizeof...(kLane);
+  return second ? shuffle<((N + kLane) / 2 + kLane % 2 * N)...>(even, odd)
+                : shuffle<(kLane / 2 + kLane % 2 * N)...>(even, odd);
+}
+
+// The first or the second half of even[0], odd[0], even[1], odd[1] and so on.
+template <int N, class V>
+JSEGMENT_INLINE V interleave(V even, V odd, bool second) {
+  return interleave(even, odd, second, std::make_index_sequence<N>{});
 }
 
 // Calls body(0) ... body(K - 1) with no loop, so that arrays of K vectors stay in registers.

@@ -35,7 +35,8 @@ struct Chunk {
     bool padded = false;
     for (int64_t position = edges.begin; position < edges.end;) {
       if (!padded && source.only_points()) {
-        const int taken = take(reader.read_unchecked(position, edges.end));
+        const int64_t end = std::min(edges.end, position + source.longest_block());
+        const int taken = take(reader.read_unchecked(position, end));
         position += taken;
         if (taken) continue;
       }
@@ -100,7 +101,7 @@ bool reduce_chunks(const Job& job, Pool& pool) {
   const Scratch<Wide<A>> partials((2 * count + 1) * width);
   std::atomic<bool> sorted{true};
   // A thread takes neighbouring chunks, so that it reads what it has prefetched.
-  pool.for_ranges(count, count / (2 * kTasksPerThread * pool.threads()) + 1,
+  pool.for_ranges(count, count / (4 * kTasksPerThread * pool.threads()) + 1,
                   [&](int64_t i, int64_t end) {
                     for (; i < end && sorted; ++i) {
                       chunks[i].lower.total = partials.get() + 2 * i * width;

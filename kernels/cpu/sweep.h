@@ -6,31 +6,32 @@
 
 #include "cpu/combine.h"
 #include "cpu/heads.h"
-#include "cpu/lists.h"
 #include "cpu/lookahead.h"
 #include "cpu/terms.h"
 
 namespace jsegment {
 
 // A sweep ends with its terms, or before the first edge that is out of order, that is out of range,
-// or whose run would have no room. The first edge must be none of those.
+// or whose run would have no room. The first edge must be none of those. It also ends once a run
+// has kBlock edges, which bounds the rounding error.
 template <class A>
 struct Sweep {
   int32_t last_group;
-  int width;
+  int64_t width;
   // Where the totals go. The first run and the last may be parts of longer ones, so they have
   // places of their own. A lone run is the last. The others take the row of `matrix` that has
   // the number of their group, or else their own.
   A *first, *last, *matrix;
   bool by_group;
-  int most_runs;
+  int64_t most_runs;
   Runs& runs;  // Those that it took.
 
-  // Whether edge i may follow `count` runs.
-  JSEGMENT_INLINE bool accepts(const Terms<A>& terms, int64_t i, int64_t count) const {
-    const int32_t group = terms.groups[i], previous = runs.group[count - 1];
+  // Whether edge i starts a run that may follow `count` others, the last of them `previous`.
+  JSEGMENT_INLINE bool has_next_run(const Terms<A>& terms, int64_t i, int64_t count,
+                                    int32_t previous) const {
+    const int32_t group = terms.groups[i];
     return i < terms.size && static_cast<uint32_t>(terms.list[i]) < terms.rows &&
-           (group == previous || (group > previous && group <= last_group && count < most_runs));
+           group > previous && group <= last_group && count < most_runs;
   }
 
   // Notes that edge i starts a run, and returns the place of its total.
@@ -62,19 +63,19 @@ constexpr int kVectorStep = kIsUsual<Combine, T, kWeights> && kVectorBytes > 16 
 template <class Combine, class T, Weights kWeights, int N, int K, class A>
 class TileTotals {
  public:
-  JSEGMENT_INLINE TileTotals(const Terms<A>& terms, Range tile)
-      : heads_(terms.heads), column_(tile.begin) {
+  JSEGMENT_INLINE TileTotals(const Terms<A>& terms, Range tile) : heads_(terms.heads) {
     const int columns = tile.size(), span = terms.head_width;
     unrolled<K>([&](int k) JSEGMENT_LAMBDA {
-      at_[k] = k < std::max(1, K - kStep) ? k * N : std::min(k * N, columns - N);
-      if constexpr (kWeights == Weights::kEachHead) weights_.place(k, column_ + at_[k], span);
+      const int last = columns - (kPaired && k % 2 == 0 ? 2 * N : N);
+      at_[k] = k < std::max(1, K - kStep) ? k * N : std::min(k * N, last);
+      if constexpr (kWeights == Weights::kEachHead) weights_.place(k, tile.begin + at_[k], span);
       piece_[k] = earlier_[k] = identity();
     });
   }
 
   JSEGMENT_INLINE void add(const T* row, const A* weights, int64_t edge) {
     const auto add_weighted = [&](int k, V weight) JSEGMENT_LAMBDA {
-      piece_[k] = add_product(piece_[k], weight, load<A, N>(row + at_[k]));
+      piece_[k] = add_product(piece_[k], weight, read(row, k));
     };
     if constexpr (kWeights == Weights::kEachHead) {
       prefetch_list(weights + edge * heads_);
@@ -82,9 +83,8 @@ class TileTotals {
     } else if constexpr (kWeights == Weights::kOne) {
       unrolled<K>([&](int k) JSEGMENT_LAMBDA { add_weighted(k, splat<V>(weights[edge])); });
     } else {
-      unrolled<K>([&](int k) JSEGMENT_LAMBDA {
-        piece_[k] = Combine::apply(piece_[k], load<A, N>(row + at_[k]));
-      });
+      unrolled<K>([&](int k)
+                      JSEGMENT_LAMBDA { piece_[k] = Combine::apply(piece_[k], read(row, k)); });
     }
   }
 
@@ -95,70 +95,77 @@ class TileTotals {
     });
   }
 
-  JSEGMENT_INLINE void end_run(A* row) {
+  JSEGMENT_INLINE void end_run(A* tile) {
+    end_piece();
     unrolled<K>([&](int k) JSEGMENT_LAMBDA {
-      store<A, N>(row + column_ + at_[k], Combine::apply(earlier_[k], piece_[k]));
-      piece_[k] = earlier_[k] = identity();
+      if constexpr (kPaired) {
+        store<A, N>(tile + at_[k], interleave<N>(earlier_[k & ~1], earlier_[k | 1], k % 2));
+      } else {
+        store<A, N>(tile + at_[k], earlier_[k]);
+      }
     });
+    unrolled<K>([&](int k) JSEGMENT_LAMBDA { earlier_[k] = identity(); });
   }
 
  private:
   using V = Register<A, N>;
   static constexpr int kStep = kVectorStep<Combine, T, kWeights>;
+  // Two vectors of bfloat16 take half the work to widen as their even and their odd columns.
+  static constexpr bool kPaired =
+      std::is_same_v<T, BFloat16> && K > 2 && kWeights != Weights::kEachHead;
+
   static JSEGMENT_INLINE V identity() { return splat<V>(Combine::template kIdentity<A>); }
 
-  const int64_t heads_, column_;
+  JSEGMENT_INLINE V read(const T* row, int k) const {
+    if constexpr (kPaired) return load_alternate<N>(row + at_[k & ~1], k % 2);
+    return load<A, N>(row + at_[k]);
+  }
+
+  const int64_t heads_;
   int64_t at_[K];
   std::conditional_t<kWeights == Weights::kEachHead, HeadWeights<A, K>, char> weights_;
   V piece_[K], earlier_[K];  // The run's terms in this piece, and in those before it.
 };
 
-// The loop is over pieces and not over runs. So its prefetches keep an even pace, and the start of
-// a run is the only branch that is hard to predict.
+// Each edge is checked by two comparisons whose branches are not taken. Vectors of checks take more
+// instructions than that, during which no row is asked for.
 template <class Combine, class T, Weights kWeights, int N, int K, class A>
 void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   const char* const data = static_cast<const char*>(terms.data) + tile.begin * sizeof(T);
-  const int64_t row_bytes = terms.stride * sizeof(T);
+  const int64_t row_bytes = terms.stride * sizeof(T), size = terms.size;
+  const auto* const list = reinterpret_cast<const uint32_t*>(terms.list);
   TileTotals<Combine, T, kWeights, N, K, A> totals(terms, tile);
   const Lookahead<K * N * sizeof(T)> lookahead(terms, data, row_bytes, tile.size() * sizeof(T));
-  const RowAddresses addresses(data, row_bytes, terms.list);
-  alignas(64) RowAddresses::Ring ring;
   A* to = sweep.first;
   int64_t i = 0, count = 1;
-  const auto start_run = [&](int64_t edge) JSEGMENT_LAMBDA {
-    totals.end_run(to);
-    to = sweep.start_run(terms, edge, count++);
-  };
-  const auto add_whole_pieces = [&](Hints hints) JSEGMENT_LAMBDA {
+  const auto add_runs = [&](Hints hints) JSEGMENT_LAMBDA {
     const int lead = rows_ahead_in(hints.cache);
-    for (int64_t first = 0; first < lead; first += kPiece) addresses.find(first, ring);
-    for (Piece next; i + kPiece <= terms.size; i += kPiece, totals.end_piece()) {
+    for (int32_t group = terms.groups[0];;) {
       terms.template expect_lists<kWeights == Weights::kOne>(i, kSweptListAhead);
-      if (!next.read(terms.groups + i, terms.list + i, terms.rows) ||
-          terms.groups[i + kPiece] > sweep.last_group || !next.fits(sweep.most_runs - count)) {
+      const int64_t end = std::min(size, i + kPiece);
+      do {
+        if (__builtin_expect(terms.groups[i] != group || list[i] >= terms.rows, 0)) break;
+        lookahead.expect(hints, list[i + lead] * row_bytes);
+        totals.add(reinterpret_cast<const T*>(data + list[i] * row_bytes), terms.weights, i);
+      } while (++i < end);
+      if (i == end && i < size && i - sweep.runs.start[count - 1] < kBlock) {
+        totals.end_piece();
+      } else if (sweep.has_next_run(terms, i, count, group)) {
+        totals.end_run(to + tile.begin);
+        group = terms.groups[i];
+        to = sweep.start_run(terms, i, count++);
+      } else {
         return;
-      }
-      const uint64_t *rows = addresses.of(i, ring), *later = addresses.find(i + lead, ring);
-      unsigned starts = next.starts;
-      for (int64_t j = 0; j < kPiece; ++j, starts >>= 1) {
-        if (__builtin_expect(starts & 1, 0)) start_run(i + j);
-        lookahead.expect(hints, later[j]);
-        totals.add(reinterpret_cast<const T*>(rows[j]), terms.weights, i + j);
       }
     }
   };
   // To test the hints at each edge costs a tenth of the time, but each case is a loop to compile.
   if constexpr (std::is_same_v<Combine, Sum> && std::is_same_v<A, float> && kVectorBytes > 16) {
-    lookahead.with_hints(add_whole_pieces);
+    lookahead.with_hints(add_runs);
   } else {
-    add_whole_pieces(lookahead.hints);
+    add_runs(lookahead.hints);
   }
-  // What is left of a piece, or one that has a fault, goes edge by edge.
-  for (const int64_t end = i + kPiece; i < end && sweep.accepts(terms, i, count); ++i) {
-    if (terms.groups[i] != sweep.runs.group[count - 1]) start_run(i);
-    totals.add(reinterpret_cast<const T*>(data + terms.list[i] * row_bytes), terms.weights, i);
-  }
-  totals.end_run(sweep.last);
+  totals.end_run(sweep.last + tile.begin);
   sweep.end(i, count);
 }
 
@@ -213,7 +220,7 @@ void sweep_in_memory(const Terms<A>& terms, const Sweep<A>& sweep) {
     for (int64_t i = 0, count = 1;; to = sweep.start_run(terms, i, count++)) {
       int64_t end = i;
       while (end < terms.size && terms.groups[end] == terms.groups[i]) ++end;
-      const bool last = !sweep.accepts(terms, end, count);
+      const bool last = !sweep.has_next_run(terms, end, count, terms.groups[i]);
       if (last) to = sweep.last;
       set(to, Combine::template kIdentity<A>, width);
       for (; i < end; ++i) {

@@ -127,9 +127,18 @@ class TermReader {
     return fused_ && job_.width > 1 && (!job_[kIndices] || job_.by_ids() == job_[kTable].present);
   }
 
+  // The most edges in a block of such terms. Past kBlock, they must need no buffer and no list of
+  // their edges. Wide rows take several passes, and do better with few edges in each.
+  int longest_block() const {
+    const Array& weights = job_[kWeights];
+    const bool buffers = weights && !in_place<A>(weights, Index::from(0), 1);
+    return job_[kIndices] && !buffers && fits_registers<A>(job_.width) ? kLongBlock : kBlock;
+  }
+
   // Calls body(Terms<A>) on consecutive parts of the block.
   template <class Body>
   void for_parts(const Block& block, const Body& body) {
+    if (block.size > kBlock) return body(gathered(block));
     // Scalars are read a vector at a time, so they must lie side by side.
     const bool fused = fused_ && job_.width > 1;
     const bool gathers = fused && !(job_[kTable] ? block.row : block.segment).consecutive;
@@ -145,8 +154,8 @@ class TermReader {
     if (Array array = job_[kWeights]) {
       array.data += job_.column / job_.head_width * bytes_of(array.type);
       weights = fetch(array, part.edge, part.size, heads_, buffer_.data);
-      const bool near_end = part.edge[part.size - 1] + kWeightsAhead >= job_.edges;
-      if (heads_ > 1 && near_end && weights != buffer_.data)
+      const bool overread = heads_ > 1 && part.edge[part.size - 1] + kWeightsAhead >= job_.edges;
+      if (overread && weights != buffer_.data)
         weights = std::copy_n(weights, part.size * heads_, buffer_.data) - part.size * heads_;
     }
     const char* data = source_.data + rows.first * source_.row_bytes();

@@ -11,13 +11,15 @@ namespace jsegment {
 constexpr int kBlock = 1024;     // Edges in a block.
 constexpr int kPanel = 512;      // Columns in a job.
 constexpr int kElements = 2048;  // Elements in a buffer.
+// Edges that are swept where they lie. To start a block costs as much as a hundred narrow rows.
+constexpr int kLongBlock = 8 * kBlock;
 
 // ---- Accuracy
 
 // No sum of float32 is a longer chain of roundings than this and a few more, which keeps it within
 // 1e-5 of the sum of its terms' magnitudes.
 constexpr int kLap = 128;
-// Sorted rows are checked and summed in pieces of this many, and those of a block are then added.
+// Sorted rows are summed in pieces of this many, and those of a block are then added.
 constexpr int kPiece = 16;
 static_assert(kPiece + kBlock / kPiece <= kLap);
 
@@ -73,7 +75,7 @@ inline Cache cache_for_gather(int64_t table_bytes, int row_bytes) {
 #ifdef __AVX512F__
 constexpr int kVectorsInRegisters = 16;
 #elif defined(__AVX2__)
-constexpr int kVectorsInRegisters = 12;
+constexpr int kVectorsInRegisters = 14;
 #else
 constexpr int kVectorsInRegisters = 8;
 #endif
