@@ -82,7 +82,7 @@ class Cursor {
   // Stores to the result overlap with the next run's reads. But narrow rows are scaled faster side
   // by side, and their gaps are filled faster all at once.
   static bool writes_directly(const Job& job) {
-    const bool gaps = job.width <= kRefilledWidth && job.edges < kGaplessRun * job.groups();
+    const bool gaps = job.width < kRefilledWidth && job.edges < kDirectRun * job.groups();
     return !gaps && job.width >= (job.scale == Scale::kNone ? 2 : kLanes<A>);
   }
 

@@ -20,32 +20,6 @@ JSEGMENT_INLINE unsigned within(Ints values, Range range) {
                splat<Unsigned>(static_cast<uint32_t>(range.size())));
 }
 
-JSEGMENT_INLINE unsigned first_lanes(int count) { return (1u << std::min(count, kIdLanes)) - 1; }
-
-// Writes the lanes that `mask` picks to the front of a whole vector at `to`.
-JSEGMENT_INLINE void compress(int32_t* to, Ints values, unsigned mask) {
-#ifdef __AVX512F__
-  _mm512_storeu_si512(to, _mm512_maskz_compress_epi32(mask, (__m512i)values));
-#elif defined(__AVX2__)
-  static constexpr auto kPicks = [] {
-    std::array<uint64_t, 256> picks{};  // A byte for each picked lane.
-    for (int bits = 0; bits < 256; ++bits) {
-      for (int lane = 7; lane >= 0; --lane) {
-        if (bits >> lane & 1) picks[bits] = picks[bits] << 8 | lane;
-      }
-    }
-    return picks;
-  }();
-  const __m256i lanes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)&kPicks[mask]));
-  store<int32_t, kIdLanes>(to, (Ints)_mm256_permutevar8x32_epi32((__m256i)values, lanes));
-#else
-  for (int lane = 0; lane < kIdLanes; ++lane) {
-    *to = values[lane];
-    to += mask >> lane & 1;
-  }
-#endif
-}
-
 void pad(int32_t* list, int size) { std::fill_n(list + size, kAhead, size ? list[size - 1] : 0); }
 
 template <class T>

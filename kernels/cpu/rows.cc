@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/combine.h"
+#include "cpu/lists.h"
 
 namespace jsegment {
 namespace {
@@ -156,10 +157,19 @@ void Output<A>::fill_around(Range range, Index rows, int size) const {
 template <class A>
 void Output<A>::fill_between(Range range, Index rows, int size) const {
   if (range.size() == size) return;
-  for (int i = 0; i <= size; ++i) {
-    const Range gap{i ? rows[i - 1] + 1 : range.begin, i < size ? rows[i] : range.end};
-    if (gap.size() > 0) fill(gap);
+  if (size == 0) return fill(range);
+  fill({range.begin, rows[0]});
+  fill({rows[size - 1] + 1, range.end});
+  // The gaps are listed first, since a branch at each row would be hard to predict.
+  int32_t before[kBlock + kAhead];
+  int gaps = 0;
+  for (int i = 0; i < size - 1; i += kIdLanes) {
+    const unsigned lanes = below(ints(rows.list + i) + 1, ints(rows.list + i + 1));
+    const unsigned found = lanes & first_lanes(size - 1 - i);
+    compress(before + gaps, ints(Index::from(0).list + i), found);
+    gaps += __builtin_popcount(found);
   }
+  for (int i = 0; i < gaps; ++i) fill({rows[before[i]] + 1, rows[before[i] + 1]});
 }
 
 template <class A>

@@ -100,7 +100,7 @@ bool SortedCopy::pays(const Job& job) {
                             : job.edges > kCachedEdges ? 2 * kWidthToCopy
                                                        : kWidthToCopy;
   return !numbers_edges && job.width >= narrowest && (job[kIndices] || totals > kStreamedTotals) &&
-         job.edges >= kGaplessRun * job.groups() + kBlock &&
+         job.edges >= kRunToCopy * job.groups() + kBlock &&
          bytes_for_edge(job) <= most_copied_bytes(job.width);
 }
 

@@ -134,8 +134,8 @@ constexpr int64_t kShortRun = 8;
 // Up to this width, to write an empty row's neighbours twice costs less than to find the gaps.
 constexpr int64_t kRefilledWidth = 32;
 
-// From this many edges for each group, few groups are empty.
-constexpr int64_t kGaplessRun = 4;
+// From this many edges for each group, there are so few gaps that to find them costs less.
+constexpr int64_t kDirectRun = 2;
 
 // ---- Sorted copies
 
@@ -144,6 +144,8 @@ constexpr int64_t kGaplessRun = 4;
 constexpr int64_t kWidthToCopy = 32, kCachedEdges = 1 << 21, kFarTotals = 1 << 22;
 // To sort the edges first costs as much again, and pays from this width.
 constexpr int64_t kWidthToSort = 96;
+// With fewer edges for each group, a scatter meets each total too seldom for a sort to gain.
+constexpr int64_t kRunToCopy = 4;
 // A scatter reads rows without indices in turn, and is faster while its totals are this few.
 constexpr int64_t kStreamedTotals = 1 << 19;
 // For an edge: its ends and one weight, and further weights as its row grows. To copy more costs
