@@ -4,6 +4,7 @@
 #include "cpu/packed_panels.h"
 #include "cpu/panel.h"
 #include "cpu/per_edge.h"
+#include "cpu/sorted_dots.h"
 #include "cpu/terms.h"
 
 namespace jsegment {
@@ -15,9 +16,17 @@ Job as_heads(Job columns) {
   return columns;
 }
 
-template <class V, size_t... kLane>
+// Adds the lanes of two vectors in pairs. Between them they hold the parts of kCount sums.
+template <int kCount, class V, size_t... kLane>
 JSEGMENT_INLINE V add_pairs(V a, V b, std::index_sequence<kLane...>) {
-  return shuffle<(2 * kLane)...>(a, b) + shuffle<(2 * kLane + 1)...>(a, b);
+  // A shuffle within 16 bytes is several times cheaper, so the lanes there are added first.
+  constexpr size_t N = sizeof...(kLane), B = 16 / sizeof a[0];
+  constexpr size_t kApart = kCount <= B ? 1 : B;
+  constexpr auto first = [](size_t lane) {
+    const size_t block = lane / B * B, twice = lane % B * 2;
+    return kCount <= B ? block + twice % B + twice / B * N : block + lane;
+  };
+  return shuffle<first(kLane)...>(a, b) + shuffle<(first(kLane) + kApart)...>(a, b);
 }
 
 // With kCount = N, lane i is the sum of the lanes of vectors[i]. That takes three operations for
@@ -27,7 +36,7 @@ JSEGMENT_INLINE V fold_together(const V* vectors) {
   if constexpr (kCount == 1) {
     return *vectors;
   } else {
-    return add_pairs(fold_together<kCount / 2, N>(vectors),
+    return add_pairs<kCount>(fold_together<kCount / 2, N>(vectors),
                      fold_together<kCount / 2, N>(vectors + kCount / 2),
                      std::make_index_sequence<N>{});
   }
@@ -237,10 +246,8 @@ void dot_columns(const Job& columns, Pool& pool) {
   });
 }
 
-}  // namespace
-
 template <class A>
-void dot_rows(const Job& job, Pool& pool) {
+void dot_in_panels(const Job& job, Pool& pool) {
   // The result holds the sum of the panels so far, which must round neither coarsely nor often.
   if (fits_vectors<A>(job) && job[kOut].type == kTypeOf<A>) {
     const PackedPanels panels(job);
@@ -253,6 +260,16 @@ void dot_rows(const Job& job, Pool& pool) {
     }
   }
   dot_columns<A>(job, pool);
+}
+
+}  // namespace
+
+template <class A>
+void dot_rows(const Job& job, Pool& pool) {
+  if (!fits_vectors<A>(job) || !SortedDots::pays(job)) return dot_in_panels<A>(job, pool);
+  const SortedDots sorted(job, pool);
+  dot_in_panels<A>(sorted.job(), pool);
+  sorted.put_back<A>(pool);
 }
 
 template void dot_rows<float>(const Job&, Pool&);

@@ -15,11 +15,6 @@ alignas(64) constexpr auto kIota = [] {
   return iota;
 }();
 
-JSEGMENT_INLINE unsigned within(Ints values, Range range) {
-  return below((Unsigned)values - static_cast<uint32_t>(range.begin),
-               splat<Unsigned>(static_cast<uint32_t>(range.size())));
-}
-
 void pad(int32_t* list, int size) { std::fill_n(list + size, kAhead, size ? list[size - 1] : 0); }
 
 template <class T>

@@ -1,6 +1,6 @@
 // Reads ids and indices a block at a time and drops the padding. Every other kernel addresses
-// memory only through a Block, so only this file, cursor.h, sweep.h and sorted_copy.cc must
-// distrust their values.
+// memory only through a Block, so only this file, cursor.h, sweep.h, sorted_copy.cc and
+// sorted_dots.cc must distrust their values.
 #pragma once
 
 #include <vector>

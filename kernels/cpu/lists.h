@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/edges.h"
 #include "cpu/simd.h"
 
 namespace jsegment {
@@ -29,6 +30,11 @@ JSEGMENT_INLINE unsigned below(V a, V b) {
   const Ints bits = (a < b) & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];
 #endif
+}
+
+JSEGMENT_INLINE unsigned within(Ints values, Range range) {
+  return below((Unsigned)values - static_cast<uint32_t>(range.begin),
+               splat<Unsigned>(static_cast<uint32_t>(range.size())));
 }
 
 JSEGMENT_INLINE unsigned first_lanes(int count) { return (1u << std::min(count, kIdLanes)) - 1; }

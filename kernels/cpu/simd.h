@@ -297,6 +297,20 @@ JSEGMENT_INLINE void with_width(int64_t width, const Body& body) {
   }
 }
 
+// Calls body(bytes), with a constant for the usual sizes of an id or of an edge's weights.
+template <class Body>
+JSEGMENT_INLINE void with_bytes(int64_t bytes, const Body& body) {
+  switch (bytes) {
+    case 2: return body(Int<2>{});
+    case 4: return body(Int<4>{});
+    case 8: return body(Int<8>{});
+    case 12: return body(Int<12>{});
+    case 16: return body(Int<16>{});
+    case 32: return body(Int<32>{});
+    default: return body(bytes);
+  }
+}
+
 // Folds the lanes of a vector into one with Combine::apply.
 template <class Combine, class A, int N>
 JSEGMENT_INLINE A fold_lanes(Vector<A, N> value) {

@@ -35,30 +35,22 @@ struct Order {
   int64_t operator[](int64_t i) const { return std::min<uint32_t>(list[i], edges - 1); }
 };
 
-// An entry is `count` units of kUnit bytes.
-template <int kUnit, class Count>
-void copy_entries(const Order order, Range range, const char* from, Count count, char* to) {
+template <class Bytes>
+void copy_entries(const Order order, Range range, const char* from, Bytes bytes, char* to) {
   const auto copy = [=](int64_t i) JSEGMENT_LAMBDA {
-    std::memcpy(to + i * count * kUnit, from + order[i] * count * kUnit, count * kUnit);
+    std::memcpy(to + i * bytes, from + order[i] * bytes, bytes);
   };
   int64_t i = range.begin;
   for (; i + kPiece <= std::min(range.end, order.size - kEntriesAhead); i += kPiece) {
     prefetch_list(order.list + i);
-    prefetch_list(to + i * count * kUnit);
+    prefetch_list(to + i * bytes);
     unrolled<kPiece>([&](int k) JSEGMENT_LAMBDA {
       const int64_t later = order.list[i + k + kEntriesAhead];
-      prefetch_row(Cache::kSecond, from, later * count * kUnit, Int<1>{});
+      prefetch_row(Cache::kSecond, from, later * bytes, Int<1>{});
       copy(i + k);
     });
   }
   for (; i < range.end; ++i) copy(i);
-}
-
-void copy_list(const Order order, Range range, const Array& from, char* to) {
-  const int64_t bytes = from.row_bytes();
-  if (bytes == 2) return copy_entries<2>(order, range, from.data, Int<1>{}, to);
-  if (bytes % 4) return copy_entries<1>(order, range, from.data, bytes, to);
-  with_width(bytes / 4, [&](auto words) { copy_entries<4>(order, range, from.data, words, to); });
 }
 
 // The sort is stable, so it increases within a group, and most groups end where it falls. If the
@@ -112,6 +104,7 @@ SortedCopy::SortedCopy(const Job& job, Pool& pool)
     order.list = own_sort_.emplace(job, pool).order();
     job_.edges = order.size = own_sort_->start(job.groups());
   }
+  order_ = order.list;
   char* to = lists_.get();
   for (const Role role : kLists) {
     const Array& from = job[role];
@@ -120,8 +113,10 @@ SortedCopy::SortedCopy(const Job& job, Pool& pool)
     const bool in_order =
         job[kIndices] && role == (job.by_ids() ? kIds : kIndices) && bytes_of(from.type) == 4;
     pool.for_ranges(order.size, kTaskElements / kEntryCost, [&](int64_t begin, int64_t end) {
-      if (!in_order) return copy_list(order, {begin, end}, from, to);
-      copy_groups(order, {begin, end}, from.as<int32_t>(), reinterpret_cast<int32_t*>(to));
+      if (in_order)
+        return copy_groups(order, {begin, end}, from.as<int32_t>(), reinterpret_cast<int32_t*>(to));
+      with_bytes(from.row_bytes(),
+                 [&](auto bytes) { copy_entries(order, {begin, end}, from.data, bytes, to); });
     });
     job_.arrays[role].data = to;
     to += padded_edges(job) * from.row_bytes();

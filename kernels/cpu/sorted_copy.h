@@ -19,11 +19,14 @@ class SortedCopy {
 
   // The same terms, which are sorted unless the job's sort was not theirs.
   const Job& job() const { return job_; }
+  // The edge that each came from. An entry of the job's own sort may be anything.
+  const int32_t* order() const { return order_; }
 
  private:
   Job job_;
   std::optional<CountingSort> own_sort_;
   const Scratch<char> lists_;
+  const int32_t* order_;
 };
 
 }  // namespace jsegment

@@ -151,9 +151,12 @@ constexpr int64_t kStreamedTotals = 1 << 19;
 // For an edge: its ends and one weight, and further weights as its row grows. To copy more costs
 // more than it saves.
 constexpr int64_t most_copied_bytes(int64_t width) { return 12 + width / 4; }
+// Dot products are taken in order from rows of this many bytes. With a known sort, half as many do
+// if the two tables are beyond the last cache.
+constexpr int64_t kDotRowBytes = 512, kFarDotBytes = 16 << 20;
 // An entry of a list that is read through a sort costs as much as this many elements, and is asked
 // for this many entries early.
-constexpr int64_t kEntryCost = 4, kEntriesAhead = 128;
+constexpr int64_t kEntryCost = 4, kEntriesAhead = 64;
 
 // ---- Packed panels
 

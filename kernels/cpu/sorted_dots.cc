@@ -1,0 +1,101 @@
+#include "cpu/sorted_dots.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "cpu/lists.h"
+#include "cpu/rows.h"
+
+namespace jsegment {
+namespace {
+
+// The reduction whose sort to use. The two ends are alike, so the one with a known sort is the ids.
+Job as_reduction(Job job) {
+  if (job[kIndicesOrder] && !job[kIdsOrder]) {
+    std::swap(job.arrays[kIds], job.arrays[kIndices]);
+    std::swap(job.arrays[kIdsOrder], job.arrays[kIndicesOrder]);
+    std::swap(job.arrays[kSegments], job.arrays[kTable]);
+    std::swap(job.num_segments, job.table_rows);
+  }
+  job.slot = Slot::kSegments;
+  return job;
+}
+
+// Moves the results whose edge is owned.
+template <class Bytes>
+void move_owned(const int32_t* order, int64_t size, Range owned, const char* from, Bytes bytes,
+                char* to) {
+  for (int64_t first = 0; first < size; first += kBlock) {
+    const int length = std::min<int64_t>(kBlock, size - first);
+    int32_t edges[kBlock + kAhead], places[kBlock + kAhead];
+    const int32_t* list = order + first;
+    if (first + length + kIdLanes > size) list = std::copy_n(list, length, edges) - length;
+    int kept = 0;
+    for (int i = 0; i < length; i += kIdLanes) {
+      prefetch_list(order + first + i);
+      const Ints some = ints(list + i);
+      const unsigned keep = within(some, owned) & first_lanes(length - i);
+      compress(edges + kept, some, keep);
+      compress(places + kept, ints(Index::from(0).list + i), keep);
+      kept += __builtin_popcount(keep);
+    }
+    std::fill_n(edges + kept, kAhead, 0);
+    for (int i = 0; i < kept; ++i) {
+      prefetch(to, int64_t{edges[i + kAhead]} * bytes, 1);
+      std::memcpy(to + int64_t{edges[i]} * bytes,
+                  from + (first + places[i]) * bytes, bytes);
+    }
+  }
+}
+
+}  // namespace
+
+bool SortedDots::pays(const Job& given) {
+  if (!given[kIndices] || given[kOut].stride * given.head_width != given.width) return false;
+  const Job job = as_reduction(given);
+  const int64_t row = job.width * bytes_of(job[kTable].type);
+  const int64_t tables = (job.table_rows + job.num_segments) * row;
+  const bool far = job[kIdsOrder] && tables > kFarDotBytes;
+  if (row < kDotRowBytes / (far ? 2 : 1) || tables <= kCachedBytes ||
+      job.edges < kRunToCopy * job.num_segments + kBlock ||
+      job[kOut].row_bytes() > most_copied_bytes(job.width)) {
+    return false;
+  }
+  // Edges that keep to a few rows at either end find them in the cache as it is.
+  EdgeReader reader(job);
+  const Block sample = reader.read(0, job.edges);
+  return sample.size && !is_near(sample.segment.list, sample.size) &&
+         !is_near(sample.row.list, sample.size);
+}
+
+SortedDots::SortedDots(const Job& job, Pool& pool)
+    : job_(job),
+      copy_(as_reduction(job), pool),
+      results_(job.edges * job[kOut].row_bytes()),
+      sorted_(copy_.job()) {
+  prefer_huge_pages(results_.get(), job.edges * job[kOut].row_bytes());
+  sorted_.slot = job.slot;
+  sorted_.arrays[kOut].data = results_.get();
+}
+
+// Each thread reads the whole sort and writes a range of its own, so no two share a cache line.
+template <class A>
+void SortedDots::put_back(Pool& pool) const {
+  Job results = job_;
+  results.width = job_[kOut].stride;
+  const Output<A> output(results);
+  pool.for_ranges(job_.edges, job_.edges / pool.threads() + 1, [&](int64_t begin, int64_t end) {
+    output.fill({begin, end});
+    with_bytes(job_[kOut].row_bytes(), [&](auto bytes) {
+      move_owned(copy_.order(), sorted_.edges, {begin, end}, results_.get(), bytes,
+                 job_[kOut].data);
+    });
+  });
+}
+
+template void SortedDots::put_back<float>(Pool&) const;
+template void SortedDots::put_back<double>(Pool&) const;
+template void SortedDots::put_back<int32_t>(Pool&) const;
+
+}  // namespace jsegment

@@ -1,0 +1,30 @@
+// Takes the dot products of shuffled edges in the order of one end, whose rows are then read once
+// each and not once for each edge.
+#pragma once
+
+#include "cpu/sorted_copy.h"
+
+namespace jsegment {
+
+class SortedDots {
+ public:
+  // Whether that saves more than it costs to copy the lists and to put the results back.
+  static bool pays(const Job& job);
+
+  SortedDots(const Job& job, Pool& pool);
+
+  // The same edges in order, with a buffer for their results.
+  const Job& job() const { return sorted_; }
+
+  // Moves those results to their own edges, and fills the padding.
+  template <class A>
+  void put_back(Pool& pool) const;
+
+ private:
+  const Job& job_;
+  const SortedCopy copy_;
+  const Scratch<char> results_;
+  Job sorted_;
+};
+
+}  // namespace jsegment
