@@ -19,7 +19,9 @@ struct Accumulators {
   static constexpr bool kSpills = std::is_same_v<Combine, Sum> && std::is_same_v<A, float>;
 
   A* totals;
-  uint8_t* ticks;  // Terms in this lap, plus kLap if there was an earlier one.
+  // Twice the terms in this lap, plus one if there was an earlier lap. So a lap ends with a carry.
+  uint8_t* ticks;
+  static_assert(2 * kLap == 256);
   int32_t* lapped;
   double* spilled;
   int64_t width;
@@ -109,9 +111,10 @@ struct Accumulators {
  private:
   enum class Count { kNone, kGroups, kCells };
 
-  __attribute__((noinline)) void end_lap(int64_t number, bool first) const {
+  __attribute__((noinline)) void end_lap(int64_t number) const {
+    const bool first = !ticks[number];
     any_lap = true;
-    ticks[number] = kLap;
+    ticks[number] = 1;
     lapped[number] = (first ? 0 : lapped[number]) + kLap;
     if constexpr (kSpills) {
       const Range range = cell(number);
@@ -138,8 +141,8 @@ struct Accumulators {
   }
 
   JSEGMENT_INLINE void tick(uint8_t* ticks, int64_t number) const {
-    const uint8_t now = ++ticks[number];
-    if (__builtin_expect(now % kLap == 0, 0)) end_lap(number, now == kLap);
+    uint8_t* const count = ticks + number;
+    if (__builtin_expect(__builtin_add_overflow(*count, uint8_t{2}, count), 0)) end_lap(number);
   }
 
   // The loops copy what they use into locals: for all the compiler knows, a store to a byte could
@@ -194,15 +197,20 @@ struct Accumulators {
         }
       }
     }
-    const int64_t reach = (self.groups * width + terms.rows * terms.stride) * sizeof(A);
-    const bool hints = terms.consecutive || reach > kCachedTableBytes;
-    for (; i < terms.size; ++i) {
-      if (i % kStep == 0) terms.template expect_lists<kWeighted>(i);
-      if (hints) {
-        expect(groups[i + kAhead]);
-        prefetch(data, terms.template ahead<A>(i), 1);
+    const int32_t* const list = terms.list;
+    const int64_t stride = terms.stride, size = terms.size;
+    const uintptr_t later = reinterpret_cast<uintptr_t>(data) + terms.consecutive * kStreamAhead;
+    const int64_t reach = (self.groups * width + terms.rows * stride) * sizeof(A);
+    const bool hints = reach > kCachedTableBytes;
+    while (i < size) {
+      terms.template expect_lists<kWeighted>(i);
+      for (const int64_t end = std::min(size, i + kStep); i < end; ++i) {
+        if (hints) {
+          expect(groups[i + kAhead]);
+          prefetch(reinterpret_cast<const A*>(later), list[i + kAhead / 2] * stride * sizeof(A), 1);
+        }
+        add(groups[i], data + list[i] * stride, kWeighted ? terms.weights[i] : 1);
       }
-      add(groups[i], data + terms.list[i] * terms.stride, kWeighted ? terms.weights[i] : 1);
     }
   }
 

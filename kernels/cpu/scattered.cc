@@ -121,16 +121,16 @@ class Scatter {
     uint8_t any = 0;
 #pragma omp simd reduction(| : any)
     for (int i = 0; i < size; ++i) {
-      counts[i] += ticks[i] & (kLap - 1);
+      counts[i] += ticks[i] / 2;
       any |= ticks[i];
     }
-    if (any < kLap) return;
+    if (any % 2 == 0) return;
     for (int begin = 0; begin < size; begin += 8) {
       uint64_t word = 0;
       if (begin + 8 <= size) std::memcpy(&word, ticks + begin, 8);
-      if (begin + 8 <= size && !(word & 0x0101010101010101u * kLap)) continue;
+      if (begin + 8 <= size && !(word & 0x0101010101010101u)) continue;
       for (int i = begin; i < std::min(size, begin + 8); ++i) {
-        if (ticks[i] < kLap) continue;
+        if (ticks[i] % 2 == 0) continue;
         const Range cell = part.cell(first + i);
         part.close_laps({std::max(cell.begin, groups.begin), std::min(cell.end, groups.end)});
         counts[i] += part.lapped[first + i];

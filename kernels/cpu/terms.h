@@ -59,13 +59,6 @@ struct Terms {
     if constexpr (kOneWeight) prefetch_list(weights + i, bytes);
   }
 
-  // Bytes from `data` to the row that should be prefetched while row i is read.
-  template <class T>
-  JSEGMENT_INLINE int64_t ahead(int64_t i) const {
-    return list[i + (consecutive ? 0 : kAhead / 2)] * stride * sizeof(T) +
-           (consecutive ? kStreamAhead : 0);
-  }
-
   // Combines wide row i into `total`, and prefetches the row `lead` further on. visit(address) is
   // called for each cache line of the total.
   template <class Combine, class T, bool kWeighted, class Visit>
