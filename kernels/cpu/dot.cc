@@ -37,8 +37,8 @@ JSEGMENT_INLINE V fold_together(const V* vectors) {
     return *vectors;
   } else {
     return add_pairs<kCount>(fold_together<kCount / 2, N>(vectors),
-                     fold_together<kCount / 2, N>(vectors + kCount / 2),
-                     std::make_index_sequence<N>{});
+                             fold_together<kCount / 2, N>(vectors + kCount / 2),
+                             std::make_index_sequence<N>{});
   }
 }
 

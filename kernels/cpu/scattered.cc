@@ -57,6 +57,7 @@ class Scatter {
   // Groups share counts only if their cells would seldom end a lap, which costs several misses.
   int choose_cell_bits() const {
     if (!Part::kSpills || prefilled_ || counted_ || job_.width > kNarrow) return 0;
+    if (job_.groups() <= kFewGroups) return 0;
     const int bits = Part::shared_bits(job_.width);
     return (job_.edges << bits) / (parts_ * job_.groups()) < 3 * kLap / 4 ? bits : 0;
   }
@@ -146,10 +147,15 @@ class Scatter {
         totals[i] = Part::occupied(counts[i], totals[i]) ? totals[i] : fill;
       return;
     }
+    // They are listed first, since a branch at each group would be hard to predict.
     with_width(job_.width, [&](auto width) {
+      int32_t empty[kBlock];
+      int found = 0;
       for (int i = 0; i < size; ++i) {
-        if (!Part::occupied(counts[i], totals[i * width])) set(totals + i * width, fill, width);
+        empty[found] = i;
+        found += !Part::occupied(counts[i], totals[i * width]);
       }
+      for (int i = 0; i < found; ++i) set(totals + empty[i] * width, fill, width);
     });
   }
 

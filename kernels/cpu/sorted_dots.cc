@@ -43,8 +43,7 @@ void move_owned(const int32_t* order, int64_t size, Range owned, const char* fro
     std::fill_n(edges + kept, kAhead, 0);
     for (int i = 0; i < kept; ++i) {
       prefetch(to, int64_t{edges[i + kAhead]} * bytes, 1);
-      std::memcpy(to + int64_t{edges[i]} * bytes,
-                  from + (first + places[i]) * bytes, bytes);
+      std::memcpy(to + int64_t{edges[i]} * bytes, from + (first + places[i]) * bytes, bytes);
     }
   }
 }

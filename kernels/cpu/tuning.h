@@ -130,7 +130,12 @@ constexpr int64_t kChunksAhead = 8;
 // This many groups cost as much to fill as one edge to add. Past that, the fill is the work.
 constexpr int64_t kGroupsPerEdge = 4;
 // Runs this short end in a mispredicted branch too often, and narrow rows do better scattered.
-constexpr int64_t kShortRun = 8;
+// Their totals must stay in the last cache.
+constexpr int64_t kShortRun = 8, kShortRunTotals = 1 << 21;
+// The same where threads share the work. Scalars have a loop with few branches.
+constexpr int64_t short_shared_run(int64_t width, int64_t element_bytes) {
+  return width == 1 ? 1 : width * element_bytes <= 32 ? 4 : 2;
+}
 // Up to this width, to write an empty row's neighbours twice costs less than to find the gaps.
 constexpr int64_t kRefilledWidth = 32;
 
@@ -187,6 +192,8 @@ struct OwnerThreshold {
   int64_t width, totals;
 };
 constexpr OwnerThreshold kOwnerThresholds[] = {{256, 1 << 18}, {64, 1 << 21}};
+// So few groups do not share counts, since each edge would wait for the last one's.
+constexpr int64_t kFewGroups = 256;
 // With more groups than this for each edge, it pays to start from the fill and count nothing.
 constexpr int64_t kGroupsForPrefill = 2;
 // Scalars are totalled in double up to a group for every kEdgesForParts edges, within these bounds:

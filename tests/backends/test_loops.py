@@ -1,5 +1,7 @@
 """The CPU's inner loops, on small integers, whose sums are exact in any order."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ from tests.support import KERNELS, integers, pull_back, random_ids
 pytestmark = [KERNELS, pytest.mark.once]
 ROWS, EDGES = 50, 2200
 # Around the ends of the pieces of 16 edges, of the blocks of 1024, and of the whole list.
-PLACES = [*range(35), *range(1005, 1043), *range(EDGES - 50, EDGES)]
+PLACES = [*range(35), *range(1020, 1029), *range(2044, 2053), *range(EDGES - 36, EDGES)]
 
 
 def with_faults(indices, ids, segments):
@@ -40,6 +42,8 @@ def expected(op, terms, ids, segments):
     [
         ("sum", 17, 90, np.float32, True),  # Straight to the result.
         ("sum", 70, 1500, np.float32, True),  # With gaps.
+        ("sum", 31, EDGES // 2, np.float32, True),  # Both sides of kDirectRun.
+        ("sum", 31, EDGES // 2 + 1, np.float32, True),
         ("mean", 20, 500, np.float32, True),  # Scaled where they lie.
         ("mean", 3, 90, np.float32, True),  # Through a buffer.
         ("max", 100, 400, jnp.bfloat16, True),  # Which fills within a piece.
@@ -71,6 +75,63 @@ def test_a_sweep_finds_one_fault_at_any_place(op, width, segments, dtype, gather
         terms = table[indices[live]] if gathers else table[live]
         terms = terms if weights is None else terms * weights[live, None]
         assert np.array_equal(result, expected(op, terms, ids[live], segments))
+
+
+@pytest.mark.parametrize("width", [2, 8])
+def test_a_long_block_bounds_the_roundings_of_one_run(width):
+    # Each piece of 16 terms is too small to move a float32 total that holds the first term.
+    table = np.float32([[1.0], [0.99 * 2.0**-28]]).repeat(width, 1)
+    indices = np.minimum(np.arange(40_000), 1)
+    result = jsegment.gather_reduce(table, indices, np.zeros_like(indices), 1)
+    np.testing.assert_allclose(result[0], table[indices].sum(0, dtype=float), rtol=1e-5)
+
+
+def test_more_runs_than_a_sweep_has_room_for():
+    ids = np.arange(9000) // 3 * 5 // 4
+    indices, table = random_ids(len(ids), ROWS), integers(ROWS, 17)
+    for op in ("sum", "mean"):
+        result = jsegment.gather_reduce(table, indices, ids, 3750, op=op, fill_value=7)
+        np.testing.assert_array_equal(result, expected(op, table[indices], ids, 3750))
+
+
+@pytest.mark.parametrize(
+    ("rows", "segments", "width"),
+    [
+        *[(2400, segments, 3) for segments in (256, 299, 300, 2400, 2401)],
+        *[(70_000, segments, 1) for segments in (69_999, 70_001, 2**21, 2**21 + 1)],
+        *[(24_000, segments, 8) for segments in (6000, 6001, 24_000)],
+        *[(24_000, segments, 9) for segments in (12_000, 12_001)],
+    ],
+)
+def test_short_runs_on_both_sides_of_the_scatter(rows, segments, width):
+    ids, data = np.sort(random_ids(rows, segments)), integers(rows, width)
+    ops = ("sum", "mean", "max")
+
+    def reduce(data, ids):
+        return [getattr(jsegment, f"segment_{op}")(data, ids, segments, fill_value=7) for op in ops]
+
+    for op, result in zip(ops, jax.jit(reduce)(data, ids), strict=True):
+        np.testing.assert_allclose(result, expected(op, data, ids, segments), rtol=2e-7)
+
+
+def test_paired_vectors_of_bfloat16_keep_their_columns():
+    # Every count of vectors of each size, whole and with an overlap.
+    tables = [integers(ROWS, n, dtype=jnp.bfloat16) for n in (9, 16, 17, 31, 33, 49, 65, 97, 131)]
+    indices, ids = random_ids(200, ROWS), np.sort(random_ids(200, 40, seed=1))
+    weights = integers(200, dtype=jnp.bfloat16, seed=2)
+
+    def reduce(table):
+        each = functools.partial(jsegment.gather_reduce, table, indices, ids, 40, fill_value=7)
+        return each(), each(weights=weights), each(op="max")
+
+    results = jax.jit(lambda tables: [reduce(table) for table in tables])(tables)
+    for table, got in zip(tables, results, strict=True):
+        rows = table[indices].astype(np.float32)
+        weighted = rows * weights[:, None].astype(np.float32)
+        for result, op, terms in zip(
+            got, ("sum", "sum", "max"), (rows, weighted, rows), strict=True
+        ):
+            assert np.array_equal(result, expected(op, terms, ids, 40).astype(jnp.bfloat16))
 
 
 @pytest.mark.usefixtures("x64")
