@@ -19,6 +19,8 @@ GRAPHS: dict[str, Callable[[], Graph]] = {
     "tolokers": inputs.tolokers,
     "1M → 50k": functools.partial(inputs.random_graph, M, 50 * K),
     "1M → 50k power-law": functools.partial(inputs.random_graph, M, 50 * K, "power-law"),
+    "66k → 22k": functools.partial(inputs.random_graph, 66 * K, 22 * K),
+    "2M → 170k": functools.partial(inputs.random_graph, 2 * M, 170 * K),
 }
 SWEPT = list(GRAPHS)[:2]
 WIDTHS = [1, 2, 3, 5, 8, 12, 16, 17, 24, 32, 33, 48, 64, 65, 72, 100, 128, 129, 200, 256, 384, 512]
@@ -97,6 +99,9 @@ def sweep(name: str) -> Iterator[Case]:
 def other_cases() -> Iterator[Case]:
     for width in (2, 3, 5):
         yield case("tolokers", width)
+    for name in ("66k → 22k", "2M → 170k"):  # Few edges for each node.
+        for width in (1, 8, 32, 128):
+            yield case(name, width, heads=1)
     for name, width, heads in (
         ("tolokers", 16, 1),
         ("tolokers", 72, 1),

@@ -148,6 +148,12 @@ bool starts_sorted(const Job& job) {
   return std::is_sorted(sample.groups(job), sample.groups(job) + sample.size);
 }
 
+bool starts_near(const Job& job, Role end) {
+  EdgeReader reader(job);
+  const Block sample = reader.read(0, job.edges);
+  return !sample.size || is_near((end == kIds ? sample.segment : sample.row).list, sample.size);
+}
+
 std::vector<Range> share_groups(const Job& job, int64_t count, int64_t unit) {
   std::vector<int32_t> sample;
   if (count > 1) {

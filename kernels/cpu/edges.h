@@ -85,6 +85,9 @@ struct Runs {
 // Whether the groups of the first few edges are in order.
 bool starts_sorted(const Job& job);
 
+// Whether the first block keeps to a few rows at one end, kIds or kIndices, as sorted edges do.
+bool starts_near(const Job& job, Role end);
+
 // Splits the groups into `count` ranges with about as many edges each, judging by a sample.
 // Each starts at a multiple of `unit`.
 std::vector<Range> share_groups(const Job& job, int64_t count, int64_t unit = 1);

@@ -82,18 +82,27 @@ void copy_groups(const Order order, Range range, const int32_t* from, int32_t* t
   }
 }
 
+// The width from which a copy pays. A scatter waits for its totals, and also for the rows that it
+// gathers unless the edges are in the order of those.
+int64_t narrowest(const Job& job) {
+  const int64_t totals = job.groups() * job.width;
+  const bool waits_twice = job[kIndices] && !starts_near(job, job.by_ids() ? kIndices : kIds);
+  if (!known_sort(job)) {
+    if (!waits_twice || totals <= kNearTotals) return kWidthToSort;
+    return kWidthToSort / (totals > kFarTotals ? 4 : 2);
+  }
+  const int64_t width = job[kIndices] && !waits_twice ? 2 * kWidthToCopy : kWidthToCopy;
+  return totals > kFarTotals ? width / 2 : job.edges > kCachedEdges ? 2 * width : width;
+}
+
 }  // namespace
 
 bool SortedCopy::pays(const Job& job) {
   const bool numbers_edges = job.factor == Factor::kFirst || job.factor == Factor::kPosition;
   const int64_t totals = job.groups() * job.width;
-  const int64_t narrowest = !known_sort(job)           ? kWidthToSort
-                            : totals > kFarTotals      ? kWidthToCopy / 2
-                            : job.edges > kCachedEdges ? 2 * kWidthToCopy
-                                                       : kWidthToCopy;
-  return !numbers_edges && job.width >= narrowest && (job[kIndices] || totals > kStreamedTotals) &&
+  return !numbers_edges && (job[kIndices] || totals > kStreamedTotals) &&
          job.edges >= kRunToCopy * job.groups() + kBlock &&
-         bytes_for_edge(job) <= most_copied_bytes(job.width);
+         bytes_for_edge(job) <= most_copied_bytes(job.width) && job.width >= narrowest(job);
 }
 
 SortedCopy::SortedCopy(const Job& job, Pool& pool)

@@ -62,10 +62,7 @@ bool SortedDots::pays(const Job& given) {
     return false;
   }
   // Edges that keep to a few rows at either end find them in the cache as it is.
-  EdgeReader reader(job);
-  const Block sample = reader.read(0, job.edges);
-  return sample.size && !is_near(sample.segment.list, sample.size) &&
-         !is_near(sample.row.list, sample.size);
+  return !starts_near(job, kIds) && !starts_near(job, kIndices);
 }
 
 SortedDots::SortedDots(const Job& job, Pool& pool)

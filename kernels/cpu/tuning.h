@@ -145,10 +145,12 @@ constexpr int64_t kDirectRun = 2;
 // ---- Sorted copies
 
 // To copy the lists through a known sort pays from this width. It takes twice the width if they are
-// beyond the last cache, and half if a scatter's totals would be.
+// beyond the last cache, and half if a scatter's totals would be. It doubles again if the gathered
+// end is in order.
 constexpr int64_t kWidthToCopy = 32, kCachedEdges = 1 << 21, kFarTotals = 1 << 22;
-// To sort the edges first costs as much again, and pays from this width.
-constexpr int64_t kWidthToSort = 96;
+// To sort the edges first costs as much again, and pays from this width. If neither end is in
+// order, half the width does past kNearTotals, and a quarter past kFarTotals.
+constexpr int64_t kWidthToSort = 96, kNearTotals = 1 << 20;
 // With fewer edges for each group, a scatter meets each total too seldom for a sort to gain.
 constexpr int64_t kRunToCopy = 4;
 // A scatter reads rows without indices in turn, and is faster while its totals are this few.

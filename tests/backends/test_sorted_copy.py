@@ -41,7 +41,15 @@ def check(indices, ids, size, row, heads=(), *, prepared, op="sum", ties="split"
     ("prepared", "width"), [(True, 31), (True, 32), (False, 95), (False, 96), (False, 620)]
 )
 def test_each_width(prepared, width):
-    check(*edges(1500, 50), 50, (width,), prepared=prepared)
+    indices, ids = edges(1500, 50)
+    indices[0] = ids[0] = 49  # So neither end starts like a sorted one.
+    check(indices, ids, 50, (width,), prepared=prepared)
+
+
+@pytest.mark.parametrize("width", [63, 64])
+def test_the_gradient_of_sorted_edges(width):
+    indices, ids = edges(1500, 50)
+    check(indices, np.sort(ids), 50, (width,), prepared=True)
 
 
 @pytest.mark.parametrize("prepared", [False, True])
@@ -106,8 +114,22 @@ def test_rows_with_no_indices(kind, width, prepared):
 )
 def test_lists_and_totals_beyond_the_cache(count, size, width):
     indices, ids = random_ids(count, 50), random_ids(count, size, seed=1)
+    indices[0] = 49
     column = integers(50, 1)
     got = jsegment.gather_reduce(column.repeat(width, 1), indices, Segments.from_ids(ids, size))
+    assert (np.bincount(ids, column[indices, 0], size) == np.asarray(got).T).all()
+
+
+# Both sides of each lower kWidthToSort, and of the totals that lower it.
+@pytest.mark.parametrize(
+    ("size", "width"), [(21_845, 48), (21_846, 48), (22_400, 47), (174_763, 24), (182_400, 23)]
+)
+def test_far_totals_and_rows_in_no_order(size, width):
+    count = 4 * size + 1024
+    indices, ids = random_ids(count, size), random_ids(count, size, seed=1)
+    indices[[0, 1023]] = size - 1, 0
+    column = integers(size, 1)
+    got = jsegment.gather_reduce(column.repeat(width, 1), indices, ids, size)
     assert (np.bincount(ids, column[indices, 0], size) == np.asarray(got).T).all()
 
 
