@@ -127,8 +127,8 @@ class TileTotals {
   V piece_[K], earlier_[K];  // The run's terms in this piece, and in those before it.
 };
 
-// Each edge is checked by two comparisons whose branches are not taken. Vectors of checks take more
-// instructions than that, during which no row is asked for.
+// Each edge is checked by two comparisons whose branches are not taken. To check a vector at a time
+// takes more instructions than that, during which no row is asked for.
 template <class Combine, class T, Weights kWeights, int N, int K, class A>
 void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   const char* const data = static_cast<const char*>(terms.data) + tile.begin * sizeof(T);

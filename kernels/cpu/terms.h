@@ -100,8 +100,7 @@ class TermReader {
   explicit TermReader(const Job& job)
       : job_(job), source_(job[kTable] ? job[kTable] : job[kSegments]) {
     const bool fills_vector = job.width >= kLanes<A>;
-    // A sweep multiplies by the bytes of a row in 32 bits.
-    fused_ = source_ && job.factor == Factor::kNone && source_.row_bytes() <= UINT32_MAX &&
+    fused_ = source_ && job.factor == Factor::kNone &&
              (fills_vector ? accumulates_in<A>(source_.type) : source_.type == kTypeOf<A>);
     if (!job[kWeights]) return;
     const int64_t head = job.head_width;
