@@ -154,6 +154,10 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
         totals.end_run(to + tile.begin);
         group = terms.groups[i];
         to = sweep.start_run(terms, i, count++);
+        if constexpr (constexpr int kBytes = K * N * sizeof(A); kBytes >= kHintedTotalBytes) {
+          const int64_t ahead = kTotalsAhead * sweep.width * sizeof(A);
+          prefetch_row(Cache::kFirst, to + tile.begin, ahead, Int<(kBytes + 63) / 64>{});
+        }
       } else {
         return;
       }

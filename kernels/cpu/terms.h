@@ -120,11 +120,11 @@ class TermReader {
   }
 
   // The most edges in a block of such terms. Past kBlock, they must need no buffer and no list of
-  // their edges. Wide rows take several passes, and do better with few edges in each.
+  // their edges.
   int longest_block() const {
     const Array& weights = job_[kWeights];
     const bool buffers = weights && !in_place<A>(weights, Index::from(0), 1);
-    return job_[kIndices] && !buffers && fits_registers<A>(job_.width) ? kLongBlock : kBlock;
+    return job_[kIndices] && !buffers ? kLongBlock : kBlock;
   }
 
   // Calls body(Terms<A>) on consecutive parts of the block.

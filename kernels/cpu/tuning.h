@@ -36,6 +36,9 @@ constexpr int kFewestRowsAhead = 4;  // However wide they are.
 // The processor follows a stream of rows this long better than it follows so many hints.
 constexpr int kStreamedRowBytes = 256;
 
+// Totals this wide would wait to be stored, so a sweep asks for their place so many rows early.
+constexpr int kHintedTotalBytes = 256, kTotalsAhead = 8;
+
 // A table this small is read from the second cache, whose latency the processor hides by itself.
 constexpr int64_t kCachedTableBytes = 1 << 19;
 
