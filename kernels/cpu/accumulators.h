@@ -58,22 +58,21 @@ struct Accumulators {
         });
       }
     }
-    if (width > kNarrow || (terms.weights && (!kSpills || terms.heads > 1)) ||
-        terms.type != kTypeOf<A>) {
+    if (width > kNarrow || terms.heads > 1 || terms.type != kTypeOf<A>) {
       return with_stored<A>(terms.type, [&](auto stored) {
         using T = decltype(stored);
-        if constexpr (std::is_same_v<Combine, Sum> && std::is_floating_point_v<A>) {
+        if constexpr (kWeighs<Combine, A>) {
           if (terms.weights) return add_wide<T, true>(*this, terms);
         }
         add_wide<T, false>(*this, terms);
       });
     }
     const auto add_columns = [&](auto columns) {
-      if constexpr (kSpills) {
-        if (terms.weights) {
-          if (cell_bits) return add_narrow<Count::kCells, Sum, true>(*this, terms, columns);
-          return add_narrow<Count::kGroups, Sum, true>(*this, terms, columns);
-        }
+      if constexpr (kWeighs<Combine, A>) {
+        constexpr Count kLeast = kSpills ? Count::kCells : Count::kNone;
+        if (terms.weights && (kSpills ? cell_bits : !counted))
+          return add_narrow<kLeast, Sum, true>(*this, terms, columns);
+        if (terms.weights) return add_narrow<Count::kGroups, Sum, true>(*this, terms, columns);
       }
       if constexpr (kIsExtreme<Combine>) {
         if (all_beat_identity(terms)) {

@@ -89,6 +89,10 @@ using Min = Extreme<false>;
 template <class Combine>
 constexpr bool kIsExtreme = std::is_same_v<Combine, Max> || std::is_same_v<Combine, Min>;
 
+// Whether a reduction's own loops can apply weights.
+template <class Combine, class A>
+constexpr bool kWeighs = std::is_same_v<Combine, Sum> && std::is_floating_point_v<A>;
+
 // The type that joins partial results, which keeps a float32 sum accurate at any length.
 template <class A>
 using Wide = std::conditional_t<std::is_floating_point_v<A>, double, A>;

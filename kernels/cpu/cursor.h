@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cpu/scalar_runs.h"
+#include "cpu/short_runs.h"
 #include "cpu/sweep.h"
 
 namespace jsegment {
@@ -42,6 +43,7 @@ class Cursor {
         upper_(upper),
         output_(job),
         width_(job.width),
+        groups_(job.groups()),
         last_group_(std::min(upper.group, job.groups() - 1)),
         prefilled_(prefilled),
         scaled_(job.scale != Scale::kNone),
@@ -56,13 +58,17 @@ class Cursor {
     // Rows that are a group each need only be copied.
     const bool may_copy =
         terms.consecutive && !terms.weights && int64_t{groups[size - 1]} - groups[0] == size - 1;
-    if (width_ == 1 || may_copy) {
+    const bool scalars = width_ == 1 && terms.consecutive;
+    if (scalars || may_copy) {
       const bool sorted =
           follows(groups[0]) && follows(groups[size - 1]) && runs_.find(groups, size);
       if (sorted && may_copy && runs_.count == size) return take_copies(terms);
-      if (width_ == 1) return sorted ? take_scalars(terms) : 0;
+      if (scalars) return sorted ? take_scalars(terms) : 0;
     }
     int taken = 0;
+    if constexpr (std::is_same_v<Combine, Sum>) {
+      while (taken < size && take_short(terms.after(taken))) taken = std::min(size, taken + kBlock);
+    }
     while (taken < size && follows(groups[taken]) &&
            static_cast<uint32_t>(terms.list[taken]) < terms.rows)
       taken += take_swept(terms.after(taken));
@@ -83,7 +89,7 @@ class Cursor {
   // by side, and their gaps are filled faster all at once.
   static bool writes_directly(const Job& job) {
     const bool gaps = job.width < kRefilledWidth && job.edges < kDirectRun * job.groups();
-    return !gaps && job.width >= (job.scale == Scale::kNone ? 2 : kLanes<A>);
+    return !gaps && (job.scale == Scale::kNone || job.width >= kLanes<A>);
   }
 
   bool follows(int32_t group) const {
@@ -114,6 +120,42 @@ class Cursor {
       settle(runs_.group + i, runs_.start + i, count, last_, result_);
     }
     return size;
+  }
+
+  // Takes up to kBlock terms, if they are in short runs.
+  bool take_short(Terms<A> terms) {
+    terms.size = std::min(terms.size, kBlock);
+    const int32_t *groups = terms.groups, last = groups[terms.size - 1];
+    if (!result_ || !follows(groups[0]) || !follows(last)) return false;
+    if (scaled_ && last - groups[0] > kBlock) return false;
+    const ShortRuns<A> runs = find_short_runs(terms, width_, groups_);
+    if (!runs.add) return false;
+
+    const auto add_to_open = [&](Range edges) {
+      runs.add(terms, edges, width_, last_);
+      open_.add(last_, edges.size(), width_);
+    };
+    Range whole{0, terms.size};
+    while (groups[whole.begin] == open_.group) ++whole.begin;
+    while (groups[whole.end - 1] == last) --whole.end;
+    const Range rows{groups[whole.begin], last};
+    if (whole.begin) add_to_open({0, whole.begin});
+    if (!prefilled_) output_.fill({open_.group + 1, runs.gaps ? last : rows.begin});
+    runs.add(terms, whole, width_, result_ + rows.begin * width_);
+    if (scaled_ && whole.size()) scale_rows(rows, groups + whole.begin, whole.size());
+    move_to(last);
+    add_to_open({whole.end, terms.size});
+    return true;
+  }
+
+  // Scales some rows of the result, given the group of each of their edges.
+  void scale_rows(Range rows, const int32_t* groups, int size) {
+    int32_t counts[kBlock];
+    std::fill_n(counts, rows.size(), 0);
+    runs_.find(groups, size);
+    for (int run = 0; run < runs_.count; ++run)
+      counts[runs_.group[run] - rows.begin] = runs_.start[run + 1] - runs_.start[run];
+    output_.finish(Index::from(rows.begin), rows.size(), result_ + rows.begin * width_, counts);
   }
 
   int take_swept(const Terms<A>& terms) {
@@ -174,6 +216,7 @@ class Cursor {
   Partial<Combine, A>&lower_, &upper_;
   const Output<A> output_;
   const int width_;
+  const int64_t groups_;
   const int32_t last_group_;
   const bool prefilled_, scaled_;
   A* const result_;           // Null unless it can hold totals as they are.

@@ -41,6 +41,8 @@ const int32_t* read_list(const Array& array, int64_t first, int size, int64_t le
   return to;
 }
 
+}  // namespace
+
 bool all_within(const int32_t* list, int size, Range range) {
   const uint32_t begin = range.begin;
   Unsigned largest{};
@@ -57,8 +59,6 @@ bool all_within(const int32_t* list, int size, Range range) {
   return below(largest, limit) == first_lanes(kIdLanes) &&
          !(~below(distances(i), limit) & first_lanes(size - i));
 }
-
-}  // namespace
 
 Index Index::from(int64_t first) { return {kIota.data(), first, true}; }
 

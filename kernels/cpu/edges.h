@@ -1,6 +1,6 @@
 // Reads ids and indices a block at a time and drops the padding. Every other kernel addresses
-// memory only through a Block, so only this file, cursor.h, sweep.h, sorted_copy.cc and
-// sorted_dots.cc must distrust their values.
+// memory only through a Block, so only this file, cursor.h, sweep.h, short_runs.cc, sorted_copy.cc
+// and sorted_dots.cc must distrust their values.
 #pragma once
 
 #include <vector>
@@ -43,6 +43,9 @@ struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
 };
+
+// Whether every entry is in the range. It reads up to kAhead more.
+bool all_within(const int32_t* list, int size, Range range);
 
 // Guesses whether a list's entries are close together, as sorted ids are.
 inline bool is_near(const int32_t* list, uint32_t size) {

@@ -1,8 +1,9 @@
-// Prefetches the rows of a sweep, whose list need not have been checked.
+// Prefetches the rows of sorted edges, whose list need not have been checked.
 #pragma once
 
 #include <algorithm>
 
+#include "cpu/combine.h"
 #include "cpu/prefetch.h"
 #include "cpu/terms.h"
 
@@ -22,31 +23,34 @@ class Lookahead {
   template <class A>
   JSEGMENT_INLINE Lookahead(const Terms<A>& terms, const char* data, int64_t row_bytes,
                             int64_t bytes)
-      : hints(terms.consecutive ? for_stream() : for_table(data, terms.rows, row_bytes, bytes)),
+      : hints_(terms.consecutive ? for_stream() : for_table(data, terms.rows, row_bytes, bytes)),
         first_(reinterpret_cast<uintptr_t>(data) + (terms.consecutive ? kStreamAhead : 0)),
         last_byte_(first_ + bytes - 1),
         last_line_(std::min(first_ + 64 * (kLines - 1), last_byte_)) {}
 
-  // Calls body(hints), with constants.
-  template <class Body>
+  // Calls body(hints). To test them at each edge costs a tenth of the time, but each case is a loop
+  // to compile, so only the usual sums get constants.
+  template <class Combine, class A, class Body>
   JSEGMENT_INLINE void with_hints(const Body& body) const {
-    if (hints.cache == Cache::kNone) return body(Hints{Cache::kNone, false});
-    const auto into = [&](Cache cache) JSEGMENT_LAMBDA {
-      kBytes > 16 && hints.straddles ? body(Hints{cache, true}) : body(Hints{cache, false});
-    };
-    if (kMayPreferSecondCache && hints.cache == Cache::kSecond) return into(Cache::kSecond);
-    into(Cache::kFirst);
+    if constexpr (std::is_same_v<Combine, Sum> && std::is_same_v<A, float> && kVectorBytes > 16) {
+      if (hints_.cache == Cache::kNone) return body(Hints{Cache::kNone, false});
+      const auto into = [&](Cache cache) JSEGMENT_LAMBDA {
+        kBytes > 16 && hints_.straddles ? body(Hints{cache, true}) : body(Hints{cache, false});
+      };
+      if (kMayPreferSecondCache && hints_.cache == Cache::kSecond) return into(Cache::kSecond);
+      into(Cache::kFirst);
+    } else {
+      body(hints_);
+    }
   }
 
-  // Asks for the row that is so many bytes past the first. `known` is `hints`.
+  // Asks for the row that is so many bytes past the first.
   JSEGMENT_INLINE void expect(Hints known, uint64_t offset) const {
     const void* row = reinterpret_cast<const void*>(offset);
     prefetch_row(known.cache, row, first_, Int<kLines - 1>{});
     prefetch_row(known.cache, row, last_line_, Int<1>{});
     if (known.straddles) prefetch_row(known.cache, row, last_byte_, Int<1>{});
   }
-
-  const Hints hints;
 
  private:
   static constexpr int kLines = (kBytes + 63) / 64;
@@ -64,6 +68,7 @@ class Lookahead {
     return {cache, kBytes > 16 && far && worst_offset + bytes > 64 * kLines};
   }
 
+  const Hints hints_;
   const int64_t first_, last_byte_, last_line_;
 };
 

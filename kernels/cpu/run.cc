@@ -4,6 +4,7 @@
 #include "cpu/panel.h"
 #include "cpu/range_errors.h"
 #include "cpu/sorted_copy.h"
+#include "cpu/terms.h"
 
 namespace jsegment {
 namespace {
@@ -11,15 +12,19 @@ namespace {
 // The end of each run is a mispredicted branch, which a few narrow rows do not repay. A scatter has
 // none, but shares its work among threads less well.
 template <class A>
-bool has_short_runs(const Job& job) {
+bool scatters_short_runs(const Job& job) {
   const int64_t edges = job.edges, groups = job.groups(), width = job.width;
   // Unless its totals are the result, a scatter takes another pass over all the groups.
   const bool direct = job[kOut].type == kTypeOf<A>, plain = direct && job.scale == Scale::kNone;
   if (width > kNarrow || groups * width > kShortRunTotals || (groups > edges && !plain))
     return false;
-  if (edges * width <= kTaskElements) return edges <= kShortRun * groups;
+  // Most sums have a better loop, in short_runs.h. It takes further passes to scale and to fill.
+  const bool has_loop = direct && job.op == Op::kSum && (width > 1 || sums_gathered(job));
+  if (edges * width <= kTaskElements)
+    return edges <= kShortRun * groups && !(has_loop && plain && groups <= edges);
   // With an edge for each group, the rows may need only be copied.
-  return direct && edges != groups && edges < short_shared_run(width, sizeof(A)) * groups;
+  return direct && !has_loop && edges != groups &&
+         edges < short_shared_run(width, sizeof(A)) * groups;
 }
 
 // The range errors of float32 totals that need not be errors of the result: a scale brings a large
@@ -45,7 +50,7 @@ void reduce(const Job& job, Pool& pool) {
   };
   // No flag says that ids are sorted: trying costs almost nothing when they are not.
   const bool done =
-      job.op != Op::kProd && !has_short_runs<A>(job) &&
+      job.op != Op::kProd && !scatters_short_runs<A>(job) &&
       (reduce_sorted<A>(afresh(job), pool) || (SortedCopy::pays(job) && reduce_copy()));
   if (!done) reduce_scattered<A>(afresh(job), pool);
   if (watched && watched & range_errors()) reduce<double>(job, pool);

@@ -55,9 +55,10 @@ class Scatter {
 
  private:
   // Groups share counts only if their cells would seldom end a lap, which costs several misses.
+  // Sorted edges would wait for each other's counts.
   int choose_cell_bits() const {
     if (!Part::kSpills || prefilled_ || counted_ || job_.width > kNarrow) return 0;
-    if (job_.groups() <= kFewGroups) return 0;
+    if (job_.groups() <= kFewGroups || starts_sorted(job_)) return 0;
     const int bits = Part::shared_bits(job_.width);
     return (job_.edges << bits) / (parts_ * job_.groups()) < 3 * kLap / 4 ? bits : 0;
   }

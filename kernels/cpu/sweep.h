@@ -1,5 +1,6 @@
-// The inner loops for sorted rows of two or more columns. A *sweep* checks the edges, finds their
-// runs and reduces each in registers, all in one pass, while it would otherwise wait for rows.
+// The inner loops for sorted rows, and for sums of gathered scalars. A *sweep* checks the edges,
+// finds their runs and reduces each in registers, all in one pass, while it would otherwise wait
+// for rows.
 #pragma once
 
 #include <algorithm>
@@ -163,12 +164,7 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
       }
     }
   };
-  // To test the hints at each edge costs a tenth of the time, but each case is a loop to compile.
-  if constexpr (std::is_same_v<Combine, Sum> && std::is_same_v<A, float> && kVectorBytes > 16) {
-    lookahead.with_hints(add_runs);
-  } else {
-    add_runs(lookahead.hints);
-  }
+  lookahead.template with_hints<Combine, A>(add_runs);
   totals.end_run(sweep.last + tile.begin);
   sweep.end(i, count);
 }
@@ -188,10 +184,12 @@ void sweep_vectors(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
   sweep_tile<Combine, T, kWeights, kLanes<A>, K>(terms, sweep, tile);
 }
 
-// A tile of 2 to 2N - 1 columns.
+// A tile of under 2N columns. Only a sum has tiles of one.
 template <class Combine, Weights kWeights, int N, class A>
 void sweep_narrow(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
-  if constexpr (N >= 2 && kWeights != Weights::kEachHead) {
+  if constexpr (N == 1 && std::is_same_v<Combine, Sum> && kWeights != Weights::kEachHead) {
+    sweep_tile<Sum, A, kWeights, 1, 1>(terms, sweep, tile);
+  } else if constexpr (N >= 2 && kWeights != Weights::kEachHead) {
     if (tile.size() > N) return sweep_tile<Combine, A, kWeights, N, 2>(terms, sweep, tile);
     if (tile.size() == N) return sweep_tile<Combine, A, kWeights, N, 1>(terms, sweep, tile);
     sweep_narrow<Combine, kWeights, N / 2>(terms, sweep, tile);
@@ -241,7 +239,7 @@ void sweep_rows(const Terms<A>& terms, const Sweep<A>& sweep) {
   sweep.start_run(terms, 0, 0);
   const Range all{0, sweep.width};
   const bool streamed = terms.consecutive && !fits_registers<A>(sweep.width);
-  if constexpr (std::is_same_v<Combine, Sum> && std::is_floating_point_v<A>) {
+  if constexpr (kWeighs<Combine, A>) {
     if (terms.weights) {
       if (streamed) return sweep_in_memory<Sum, true>(terms, sweep);
       if (terms.heads == 1) return sweep_columns<Sum, Weights::kOne>(terms, sweep, all);

@@ -92,6 +92,15 @@ struct Terms {
   }
 };
 
+// Whether each edge's row is at the end that is not its group.
+inline bool reads_other_end(const Job& job) {
+  return job[kIndices] && job.by_ids() == job[kTable].present;
+}
+
+inline bool sums_gathered(const Job& job) {
+  return job.op == Op::kSum && job.factor == Factor::kNone && reads_other_end(job);
+}
+
 // Hands a block to a reduction. Gathered rows and their weights go straight into its loop. Any
 // other term is first computed into a buffer, which needs no loop of its own for each kind.
 template <class A>
@@ -100,7 +109,8 @@ class TermReader {
   explicit TermReader(const Job& job)
       : job_(job), source_(job[kTable] ? job[kTable] : job[kSegments]) {
     const bool fills_vector = job.width >= kLanes<A>;
-    fused_ = source_ && job.factor == Factor::kNone &&
+    // Other scalars are read a vector at a time, so they must lie side by side.
+    fused_ = source_ && job.factor == Factor::kNone && (job.width > 1 || sums_gathered(job)) &&
              (fills_vector ? accumulates_in<A>(source_.type) : source_.type == kTypeOf<A>);
     if (!job[kWeights]) return;
     const int64_t head = job.head_width;
@@ -115,9 +125,7 @@ class TermReader {
   }
 
   // Whether terms only point at their rows, through the one list that is not their groups.
-  bool only_points() const {
-    return fused_ && job_.width > 1 && (!job_[kIndices] || job_.by_ids() == job_[kTable].present);
-  }
+  bool only_points() const { return fused_ && (!job_[kIndices] || reads_other_end(job_)); }
 
   // The most edges in a block of such terms. Past kBlock, they must need no buffer and no list of
   // their edges.
@@ -131,12 +139,10 @@ class TermReader {
   template <class Body>
   void for_parts(const Block& block, const Body& body) {
     if (block.size > kBlock) return body(gathered(block));
-    // Scalars are read a vector at a time, so they must lie side by side.
-    const bool fused = fused_ && job_.width > 1;
-    const bool gathers = fused && !(job_[kTable] ? block.row : block.segment).consecutive;
+    const bool gathers = fused_ && !(job_[kTable] ? block.row : block.segment).consecutive;
     const int longest = gathers || fits_registers<A>(job_.width) ? kBlock : kLap;
-    block.split(std::min(longest, rows_in_buffer(fused ? heads_ : job_.width)),
-                [&](const Block& part) { body(fused ? gathered(part) : computed(part)); });
+    block.split(std::min(longest, rows_in_buffer(fused_ ? heads_ : job_.width)),
+                [&](const Block& part) { body(fused_ ? gathered(part) : computed(part)); });
   }
 
  private:

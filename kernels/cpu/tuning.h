@@ -132,10 +132,15 @@ constexpr int64_t kFewestChunkEdges = 256, kMostChunks = 128;
 constexpr int64_t kChunksAhead = 8;
 // This many groups cost as much to fill as one edge to add. Past that, the fill is the work.
 constexpr int64_t kGroupsPerEdge = 4;
-// Runs this short end in a mispredicted branch too often, and narrow rows do better scattered.
-// Their totals must stay in the last cache.
-constexpr int64_t kShortRun = 8, kShortRunTotals = 1 << 21;
-// The same where threads share the work. Scalars have a loop with few branches.
+// Runs this short end in a mispredicted branch too often, and narrow rows do better with a store at
+// each edge. Unless they are very narrow, their totals must stay in the last cache.
+constexpr int64_t kShortRun = 8, kShortRunTotals = 1 << 21, kShortRowBytes = 128;
+constexpr int64_t short_run(int64_t row_bytes, int64_t groups) {
+  if (row_bytes <= 32) return kShortRun;
+  const bool cached = groups * row_bytes <= 4 * kShortRunTotals;
+  return row_bytes <= kShortRowBytes && cached ? kShortRun / 2 : 0;
+}
+// The same for a scatter whose work threads share. Scalars have a loop with few branches.
 constexpr int64_t short_shared_run(int64_t width, int64_t element_bytes) {
   return width == 1 ? 1 : width * element_bytes <= 32 ? 4 : 2;
 }

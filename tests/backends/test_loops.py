@@ -47,6 +47,10 @@ def expected(op, terms, ids, segments):
         ("mean", 20, 500, np.float32, True),  # Scaled where they lie.
         ("mean", 3, 90, np.float32, True),  # Through a buffer.
         ("max", 100, 400, jnp.bfloat16, True),  # Which fills within a piece.
+        ("sum", 1, 90, np.float32, True),
+        ("sum", 1, 700, np.float32, True),  # These three have the loop for short runs.
+        ("mean", 32, 900, np.float32, True),
+        ("sum", 3, 700, np.float32, False),
         ("sum", 8, 90, np.float32, False),
         ("max", 130, 90, np.float32, False),  # Too wide for the registers.
         ("mean", 33, EDGES, np.float32, False),  # A row for each segment.

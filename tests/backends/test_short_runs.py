@@ -1,0 +1,70 @@
+"""The CPU's loop for sums of sorted narrow rows in short runs."""
+
+import jax
+import numpy as np
+import pytest
+
+import jsegment
+from tests import oracle
+from tests.support import KERNELS, integers, random_ids
+
+pytestmark = [KERNELS, pytest.mark.once]
+ROWS = 50
+
+
+def ids_of(sizes):
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+def test_each_width_with_and_without_weights(dtype):
+    ids, indices = np.sort(random_ids(2500, 900)), random_ids(2500, ROWS, seed=1)
+    tables = [integers(ROWS, n, dtype=dtype) for n in (1, 2, 3, 4, 7, 8, 9, 16, 17, 24, 31, 32, 33)]
+    weights = integers(2500, dtype=dtype, seed=2)
+
+    def reduce(table):
+        return [
+            jsegment.gather_reduce(table, indices, ids, 900, weights=each)
+            for each in (None, weights)
+        ]
+
+    results = jax.jit(lambda tables: [reduce(table) for table in tables])(tables)
+    for table, (plain, weighted) in zip(tables, results, strict=True):
+        rows = table[indices]
+        assert np.array_equal(plain, oracle.reduce("sum", rows, ids, 900))
+        assert np.array_equal(weighted, oracle.reduce("sum", rows * weights[:, None], ids, 900))
+
+
+@pytest.mark.parametrize("width", [1, 8, 20])
+@pytest.mark.parametrize("op", ["sum", "mean", "sqrt_n"])
+def test_stretches_of_every_kind_in_one_call(op, width):
+    # Runs on both sides of kShortRun and of its half, gaps, hubs, and blocks of two runs.
+    stretches = [[3], [4], [5], [8], [9], [1], [2, 0], [1] + [0] * 40, [2] * 300 + [63, 64, 129]]
+    sizes = np.concatenate([np.resize(s, 9000 * len(s) // sum(s)) for s in stretches])
+    ids = ids_of([*sizes, 1021, 1, 2, *[1] * 3000])
+    segments = ids[-1] + 3
+    table, indices = integers(ROWS, width), random_ids(len(ids), ROWS)
+    result = jsegment.gather_reduce(table, indices, ids, segments, op=op, fill_value=7)
+    wanted = oracle.reduce(op, table[indices], ids, segments)
+    wanted[np.bincount(ids, minlength=segments) == 0] = 7
+    np.testing.assert_allclose(result, wanted, rtol=2e-7)
+
+
+def test_a_run_does_not_inherit_what_is_not_finite():
+    ids = ids_of([3] * 1000)
+    data = np.ones((len(ids), 3), np.float32)
+    data[2::12] = np.nan, np.inf, -np.inf
+    result = jsegment.segment_sum(data, ids, 1000)
+    np.testing.assert_array_equal(result, data.reshape(1000, 3, 3).sum(1))
+
+
+@pytest.mark.parametrize("before", [0, 1, 63, 700])
+@pytest.mark.parametrize("length", [127, 200, 320])
+def test_a_long_run_among_short_ones_is_accurate(before, length):
+    # No small term can move a float32 total that holds the first.
+    ids = ids_of([1] * before + [length] + [2] * 900)
+    data = np.full((len(ids), 2), 0.99 * 2.0**-24, np.float32)
+    data[before] = 1
+    result = jsegment.segment_sum(data, ids, before + 901)
+    np.testing.assert_allclose(result[before], data[ids == before].sum(0, dtype=float), rtol=1e-5)
