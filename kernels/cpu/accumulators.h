@@ -48,14 +48,9 @@ struct Accumulators {
 
   void add(const Terms<A>& terms) const {
     if constexpr (kSpills) {
-      constexpr int N = kLanes<A>;
-      if ((width > kNarrow || terms.heads > 1) && width <= kScatteredVectors * N &&
-          terms.type == kTypeOf<A>) {
-        return with_count<kScatteredVectors>((width + N - 1) / N, [&](auto vectors) {
-          if (!terms.weights) return add_vectors<vectors, Weights::kNone>(*this, terms);
-          if (terms.heads == 1) return add_vectors<vectors, Weights::kOne>(*this, terms);
-          add_vectors<vectors, Weights::kEachHead>(*this, terms);
-        });
+      if (unrolls(terms)) {
+        return with_stored<A>(terms.type,
+                              [&](auto stored) { add_unrolled<decltype(stored)>(terms); });
       }
     }
     if (width > kNarrow || terms.heads > 1 || terms.type != kTypeOf<A>) {
@@ -202,7 +197,7 @@ struct Accumulators {
     const int64_t reach = (self.groups * width + terms.rows * stride) * sizeof(A);
     const bool hints = reach > kCachedTableBytes;
     while (i < size) {
-      terms.template expect_lists<kWeighted>(i);
+      terms.expect_lists(i, kWeighted);
       for (const int64_t end = std::min(size, i + kStep); i < end; ++i) {
         if (hints) {
           expect(groups[i + kAhead]);
@@ -213,37 +208,67 @@ struct Accumulators {
     }
   }
 
-  // Sums rows of K vectors. The last overlaps the one before it, so all are read before any is
-  // written.
-  template <int K, Weights kWeights>
+  bool unrolls(const Terms<A>& terms) const {
+    if (width > kScatteredVectors * kLanes<A>) return false;
+    if (terms.type != kTypeOf<A>) return terms.heads == 1;
+    if (width > kNarrow || terms.heads > 1) return true;
+    // Two overlapping vectors beat a loop over columns, unless their total was only just stored.
+    const bool odd = width > 4 && width != 8 && width != kNarrow;
+    return odd && groups > kFewGroups && !is_near(terms.groups, terms.size);
+  }
+
+  // Picks the widest vectors that a row fills. Each case is a loop to compile, so rows that must be
+  // widened always take a weight.
+  template <class T, int N = kLanes<A>>
+  void add_unrolled(const Terms<A>& terms) const {
+    if constexpr (N > (kIsHalf<T> ? 1 : 4)) {
+      if (width < N) return add_unrolled<T, N / 2>(terms);
+    }
+    constexpr int kMost = N == kLanes<A> ? kScatteredVectors : std::min(N, 2);
+    with_count<kMost>((width + N - 1) / N, [&](auto vectors) {
+      if constexpr (!kIsHalf<T>) {
+        if (!terms.weights) return add_vectors<T, N, vectors, Weights::kNone>(*this, terms);
+        if constexpr (N == kLanes<A>) {
+          if (terms.heads > 1) return add_vectors<T, N, vectors, Weights::kEachHead>(*this, terms);
+        }
+      }
+      add_vectors<T, N, vectors, Weights::kOne>(*this, terms);
+    });
+  }
+
+  // Sums rows of K vectors of N columns. The last overlaps the one before it, so all are read
+  // before any is written.
+  template <class T, int N, int K, Weights kWeights>
   __attribute__((noinline)) static void add_vectors(const Accumulators& self,
                                                     const Terms<A> terms) {
-    constexpr int N = kLanes<A>;
-    constexpr Int<(K * kVectorBytes + 63) / 64> kLines;
+    constexpr int kBytes = K * N * sizeof(A);
+    constexpr Int<(kBytes + 63) / 64> kLines;
+    constexpr Int<(K * N * sizeof(T) + 63) / 64> kRowLines;
     A* const totals = self.totals;
     uint8_t* const ticks = self.ticks;
-    const A* const data = static_cast<const A*>(terms.data);
+    const T* const data = static_cast<const T*>(terms.data);
     const int32_t *const groups = terms.groups, *const list = terms.list;
     const int64_t width = self.width, size = terms.size;
-    const int bits = K * N <= kNarrow ? self.cell_bits : 0;
+    const int bits = (K - 1) * N < kNarrow ? self.cell_bits : 0;
     // Sorted ids come back to one row, and need no hint.
     const bool repeats = !terms.consecutive && is_near(list, size);
     const int64_t reach = self.groups + (terms.consecutive || repeats ? 0 : terms.rows);
-    const Cache for_totals = cache_for_gather(reach * width * sizeof(A), K * kVectorBytes);
+    const Cache for_totals = cache_for_gather(reach * width * sizeof(A), kBytes);
     const Cache for_rows = terms.consecutive ? Cache::kFirst : repeats ? Cache::kNone : for_totals;
-    const int64_t lead = rows_ahead_of_pair(for_totals, K * kVectorBytes);
+    const int64_t lead = rows_ahead_of_pair(for_totals, kBytes);
     const auto at = [width](int k) JSEGMENT_LAMBDA { return k < K - 1 ? k * N : width - N; };
+    const bool weighted = kWeights == Weights::kOne && (!kIsHalf<T> || terms.weights);
     HeadWeights<A, K> weights;
     if constexpr (kWeights == Weights::kEachHead)
       unrolled<K>([&](int k) JSEGMENT_LAMBDA { weights.place(k, at(k), terms.head_width); });
     for (int64_t i = 0; i < size; ++i) {
-      if (i % kPiece == 0) terms.template expect_lists<kWeights == Weights::kOne>(i);
+      if (i % kPiece == 0) terms.expect_lists(i, weighted);
       prefetch_row(for_totals, totals, groups[i + lead] * width * sizeof(A), kLines);
-      prefetch_row(for_rows, data, list[i + lead] * terms.stride * sizeof(A), kLines);
+      prefetch_row(for_rows, data, list[i + lead] * terms.stride * sizeof(T), kRowLines);
       const int64_t group = groups[i];
-      const A* row = data + list[i] * terms.stride;
+      const T* row = data + list[i] * terms.stride;
       A* total = totals + group * width;
-      Vector<A, N> sums[K];
+      Register<A, N> sums[K];
       const auto add = [&](int k, auto weight) JSEGMENT_LAMBDA {
         sums[k] = load<A, N>(total + at(k)) + load<A, N>(row + at(k)) * weight;
       };
@@ -251,9 +276,7 @@ struct Accumulators {
         prefetch_list(terms.weights + i * terms.heads);
         weights.for_vectors(terms.weights + i * terms.heads, add);
       } else {
-        unrolled<K>([&](int k) JSEGMENT_LAMBDA {
-          add(k, kWeights == Weights::kOne ? terms.weights[i] : A{1});
-        });
+        unrolled<K>([&](int k) JSEGMENT_LAMBDA { add(k, weighted ? terms.weights[i] : A{1}); });
       }
       unrolled<K>([&](int k) JSEGMENT_LAMBDA { store<A, N>(total + at(k), sums[k]); });
       self.tick(ticks, group >> bits);

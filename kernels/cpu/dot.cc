@@ -48,7 +48,8 @@ JSEGMENT_INLINE V fold_together(const V* vectors) {
 template <class T, int N, class Heads, class Before, class Lines, class A>
 __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, Heads heads,
                                            Before before, Lines lines, A* to) {
-  using V = Vector<A, N>;
+  using V = Register<A, N>;
+  constexpr int M = kHeld<A, N>;
   const int64_t span = job.head_width, row_bytes = job[kTable].row_bytes();
   const int64_t segment_bytes = job[kSegments].row_bytes();
   const char* table = job[kTable].data + block.row.first * row_bytes;
@@ -62,13 +63,13 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
   const int64_t lead = rows_ahead_of_pair(for_rows, 64 * lines);
   const auto fresh = load<A, N>(Index::from(0).list) >= static_cast<A>((before + 1) * N - span);
 
-  V products[kPanel];  // Of N edges.
-  for (int64_t first = 0; first < block.size; first += N) {
+  V products[kPanel];  // Of M edges.
+  for (int64_t first = 0; first < block.size; first += M) {
     prefetch_list(rows + first);
     prefetch_list(ids + first);
     if (!scattered) prefetch(segments, ids[first + kAhead] * segment_bytes, 64 * lines + 1);
     V* product = products;
-    for (int64_t i = first, end = std::min<int64_t>(block.size, first + N); i < end; ++i) {
+    for (int64_t i = first, end = std::min<int64_t>(block.size, first + M); i < end; ++i) {
       prefetch_row(for_rows, table, rows[i + lead] * row_bytes, lines);
       prefetch_row(for_ids, segments, ids[i + lead] * segment_bytes, lines);
       const T* x = reinterpret_cast<const T*>(table + rows[i] * row_bytes);
@@ -86,10 +87,10 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
       });
     }
     const V* next = products;
-    for (; next + N <= product; next += N, to += N) store<A, N>(to, fold_together<N, N>(next));
+    for (; next + M <= product; next += M, to += M) store<A, M>(to, fold_together<M, M>(next));
     if (const int64_t left = product - next) {
-      std::fill_n(product, N - left, V{});
-      const V sums = fold_together<N, N>(next);
+      std::fill_n(product, M - left, V{});
+      const V sums = fold_together<M, M>(next);
       std::memcpy(to, &sums, left * sizeof(A));
     }
   }
@@ -99,14 +100,14 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
 // narrower than a register takes one or two shorter vectors.
 template <class T, class A>
 constexpr int most_unrolled(int heads, int lanes) {
-  if (!std::is_same_v<A, float> || (kIsHalf<T> && heads > 1)) return 0;
+  if (!std::is_same_v<A, float> || ((kIsHalf<T> || lanes == 2) && heads > 1)) return 0;
   if (lanes < kLanes<A>) return std::min(kUnrolledVectors / heads, 2);
   return heads == 1 ? kLoneHeadVectors : kUnrolledVectors / heads;
 }
 
 template <class T, int N, class A>
 void dot_by_span(const Job& job, const Block& block, A* to) {
-  if constexpr (N * sizeof(A) > 16) {
+  if constexpr (N > 2) {
     if (job.head_width < N) return dot_by_span<T, N / 2>(job, block, to);
   }
   const int heads = job.width / job.head_width, before = (job.head_width - 1) / N;
@@ -130,13 +131,11 @@ void dot_by_span(const Job& job, const Block& block, A* to) {
 template <class T, class A>
 void dot_one_head(const Job& job, const Block& block, A* to) {
   constexpr int N = kLanes<A>;
-  const int64_t vectors = (job.width + N - 1) / N;
-  const int64_t tiles = (vectors + kLoneHeadVectors - 1) / kLoneHeadVectors;
-  if (tiles == 1) return dot_by_span<T, N>(job, block, to);
+  const Tiles tiles(job.width, N, kLoneHeadVectors);
+  if (tiles.count() == 1) return dot_by_span<T, N>(job, block, to);
   double totals[kBlock] = {};
-  for (int64_t i = 0; i < tiles; ++i) {
-    const int64_t first = vectors * i / tiles, end = vectors * (i + 1) / tiles;
-    dot_by_span<T, N>(as_heads(panel(job, first * N, (end - first) * N)), block, to);
+  for (int64_t i = 0; i < tiles.count(); ++i) {
+    dot_by_span<T, N>(as_heads(panel(job, tiles[i].begin, tiles[i].size())), block, to);
 #pragma omp simd
     for (int64_t edge = 0; edge < block.size; ++edge) totals[edge] += to[edge];
   }
@@ -169,11 +168,13 @@ void dot_heads(const Job& job, const Block& block, A* to) {
 }
 
 // Whether the terms are plain products of rows that are stored alike, with a vector in each head.
+// A lone head may have half of one.
 template <class A>
 bool fits_vectors(const Job& job) {
   const Type type = job[kTable].type;
   return job[kTable] && job[kSegments] && !job[kWeights] && job.factor == Factor::kNone &&
-         type == job[kSegments].type && accumulates_in<A>(type) && job.head_width * sizeof(A) >= 16;
+         type == job[kSegments].type && accumulates_in<A>(type) &&
+         (job.head_width == job.width ? job.width > 1 : job.head_width * sizeof(A) >= 16);
 }
 
 // Adds to sums[i] the sum of the i-th stretch of `span` values.

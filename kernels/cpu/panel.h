@@ -25,4 +25,23 @@ inline Job panel(Job job, int64_t column, int64_t width) {
   return job;
 }
 
+// Cuts columns as evenly as it can into the fewest tiles of at most `most` units. Only the last
+// unit may be short.
+class Tiles {
+ public:
+  Tiles(int64_t width, int64_t unit, int64_t most)
+      : width_(width),
+        unit_(unit),
+        units_((width + unit - 1) / unit),
+        count_((units_ + most - 1) / most) {}
+
+  int64_t count() const { return count_; }
+  Range operator[](int64_t i) const { return {start(i), std::min(width_, start(i + 1))}; }
+
+ private:
+  int64_t start(int64_t i) const { return units_ * i / count_ * unit_; }
+
+  const int64_t width_, unit_, units_, count_;
+};
+
 }  // namespace jsegment

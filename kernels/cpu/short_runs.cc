@@ -80,9 +80,7 @@ ShortRuns<A> find_short_runs(const Terms<A>& terms, int64_t width, int64_t group
   const int runs = count_runs(terms.groups, size);
   if (runs * longest < size) return {};
   if (!terms.consecutive && !all_within(terms.list, size, {0, terms.rows})) return {};
-  for (int i = 0; i < size; i += kPiece) {
-    terms.weights ? terms.template expect_lists<true>(i) : terms.template expect_lists<false>(i);
-  }
+  for (int i = 0; i < size; i += kPiece) terms.expect_lists(i, terms.weights);
   if constexpr (kWeighs<Sum, A>) {
     if (terms.weights) return {loop_for<true, A>(width), runs < span};
   }

@@ -84,6 +84,12 @@ JSEGMENT_INLINE Vector<E, M> load_bits(const void* from) {
   }
 }
 
+#if defined(__AVX2__) || defined(__F16C__)
+JSEGMENT_INLINE __m128i in_low_half(Vector<uint16_t, 4> bits) {
+  return _mm_cvtsi64_si128(bit_cast<int64_t>(bits));
+}
+#endif
+
 template <int M>
 JSEGMENT_INLINE Vector<uint32_t, M> zero_extend(Vector<uint16_t, M> bits) {
 #ifdef __AVX512F__
@@ -91,6 +97,7 @@ JSEGMENT_INLINE Vector<uint32_t, M> zero_extend(Vector<uint16_t, M> bits) {
 #endif
 #ifdef __AVX2__
   if constexpr (M == 8) return (Vector<uint32_t, M>)_mm256_cvtepu16_epi32((__m128i)bits);
+  if constexpr (M == 4) return (Vector<uint32_t, M>)_mm_cvtepu16_epi32(in_low_half(bits));
 #endif
   return __builtin_convertvector(bits, Vector<uint32_t, M>);
 }
@@ -109,6 +116,7 @@ JSEGMENT_INLINE Vector<float, M> to_float(Float16, Vector<uint16_t, M> bits) {
 #endif
 #ifdef __F16C__
   if constexpr (M == 8) return (F)_mm256_cvtph_ps((__m128i)bits);
+  if constexpr (M == 4) return (F)_mm_cvtph_ps(in_low_half(bits));
 #endif
   const U wide = zero_extend<M>(bits);
   const U size = wide & 0x7fff;

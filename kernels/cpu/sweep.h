@@ -8,6 +8,7 @@
 #include "cpu/combine.h"
 #include "cpu/heads.h"
 #include "cpu/lookahead.h"
+#include "cpu/panel.h"
 #include "cpu/terms.h"
 
 namespace jsegment {
@@ -142,7 +143,7 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   const auto add_runs = [&](Hints hints) JSEGMENT_LAMBDA {
     const int lead = rows_ahead_in(hints.cache);
     for (int32_t group = terms.groups[0];;) {
-      terms.template expect_lists<kWeights == Weights::kOne>(i, kSweptListAhead);
+      terms.expect_lists(i, kWeights == Weights::kOne, kSweptListAhead);
       const int64_t end = std::min(size, i + kPiece);
       do {
         if (__builtin_expect(terms.groups[i] != group || list[i] >= terms.rows, 0)) break;
@@ -184,32 +185,28 @@ void sweep_vectors(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
   sweep_tile<Combine, T, kWeights, kLanes<A>, K>(terms, sweep, tile);
 }
 
-// A tile of under 2N columns. Only a sum has tiles of one.
-template <class Combine, Weights kWeights, int N, class A>
+// A tile of under 2N columns. Only a sum has tiles of one, or narrow rows to widen.
+template <class Combine, class T, Weights kWeights, int N, class A>
 void sweep_narrow(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
-  if constexpr (N == 1 && std::is_same_v<Combine, Sum> && kWeights != Weights::kEachHead) {
-    sweep_tile<Sum, A, kWeights, 1, 1>(terms, sweep, tile);
-  } else if constexpr (N >= 2 && kWeights != Weights::kEachHead) {
-    if (tile.size() > N) return sweep_tile<Combine, A, kWeights, N, 2>(terms, sweep, tile);
-    if (tile.size() == N) return sweep_tile<Combine, A, kWeights, N, 1>(terms, sweep, tile);
-    sweep_narrow<Combine, kWeights, N / 2>(terms, sweep, tile);
+  constexpr bool kHasLoop = std::is_same_v<Combine, Sum> ? N > 0 : N > 1 && !kIsHalf<T>;
+  if constexpr (kHasLoop && kWeights != Weights::kEachHead) {
+    if (tile.size() < N) return sweep_narrow<Combine, T, kWeights, N / 2>(terms, sweep, tile);
+    if (tile.size() == N) return sweep_tile<Combine, T, kWeights, N, 1>(terms, sweep, tile);
+    if constexpr (N > 1) sweep_tile<Combine, T, kWeights, N, 2>(terms, sweep, tile);
   }
 }
 
 // Cuts the columns into tiles that fit in the registers.
 template <class Combine, Weights kWeights, class A>
-void sweep_columns(const Terms<A>& terms, const Sweep<A>& sweep, Range columns) {
+void sweep_columns(const Terms<A>& terms, const Sweep<A>& sweep) {
   constexpr int N = kLanes<A>;
-  if (columns.size() < N) return sweep_narrow<Combine, kWeights, N / 2>(terms, sweep, columns);
   with_stored<A>(terms.type, [&](auto stored) {
     using T = decltype(stored);
-    constexpr int kMost = kMostVectors<Combine, T, kWeights>;
-    const int vectors = (columns.size() + N - 1) / N, tiles = (vectors + kMost - 1) / kMost;
-    Range tile{columns.begin, columns.begin};
-    for (int i = 1; i <= tiles; ++i) {
-      tile = {tile.end, i == tiles ? columns.end : columns.begin + vectors * i / tiles * N};
-      sweep_vectors<Combine, T, kWeights>(terms, sweep, tile);
-    }
+    if (sweep.width < N)
+      return sweep_narrow<Combine, T, kWeights, N / 2>(terms, sweep, {0, sweep.width});
+    const Tiles tiles(sweep.width, N, kMostVectors<Combine, T, kWeights>);
+    for (int i = 0; i < tiles.count(); ++i)
+      sweep_vectors<Combine, T, kWeights>(terms, sweep, tiles[i]);
   });
 }
 
@@ -237,17 +234,16 @@ void sweep_in_memory(const Terms<A>& terms, const Sweep<A>& sweep) {
 template <class Combine, class A>
 void sweep_rows(const Terms<A>& terms, const Sweep<A>& sweep) {
   sweep.start_run(terms, 0, 0);
-  const Range all{0, sweep.width};
   const bool streamed = terms.consecutive && !fits_registers<A>(sweep.width);
   if constexpr (kWeighs<Combine, A>) {
     if (terms.weights) {
       if (streamed) return sweep_in_memory<Sum, true>(terms, sweep);
-      if (terms.heads == 1) return sweep_columns<Sum, Weights::kOne>(terms, sweep, all);
-      return sweep_columns<Sum, Weights::kEachHead>(terms, sweep, all);
+      if (terms.heads == 1) return sweep_columns<Sum, Weights::kOne>(terms, sweep);
+      return sweep_columns<Sum, Weights::kEachHead>(terms, sweep);
     }
   }
   if (streamed) return sweep_in_memory<Combine, false>(terms, sweep);
-  sweep_columns<Combine, Weights::kNone>(terms, sweep, all);
+  sweep_columns<Combine, Weights::kNone>(terms, sweep);
 }
 
 }  // namespace jsegment

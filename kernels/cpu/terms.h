@@ -52,11 +52,10 @@ struct Terms {
   }
 
   // Prefetches the lists, some way past entry i. One call in kPiece entries covers them.
-  template <bool kOneWeight>
-  JSEGMENT_INLINE void expect_lists(int64_t i, int64_t bytes = kListAhead) const {
+  JSEGMENT_INLINE void expect_lists(int64_t i, bool one_weight, int64_t bytes = kListAhead) const {
     prefetch_list(list + i, bytes);
     prefetch_list(groups + i, bytes);
-    if constexpr (kOneWeight) prefetch_list(weights + i, bytes);
+    if (one_weight) prefetch_list(weights + i, bytes);
   }
 
   // Combines wide row i into `total`, and prefetches the row `lead` further on. visit(address) is
@@ -109,9 +108,11 @@ class TermReader {
   explicit TermReader(const Job& job)
       : job_(job), source_(job[kTable] ? job[kTable] : job[kSegments]) {
     const bool fills_vector = job.width >= kLanes<A>;
-    // Other scalars are read a vector at a time, so they must lie side by side.
-    fused_ = source_ && job.factor == Factor::kNone && (job.width > 1 || sums_gathered(job)) &&
-             (fills_vector ? accumulates_in<A>(source_.type) : source_.type == kTypeOf<A>);
+    // Consecutive narrow rows are read or widened side by side. Few gathered ones have a loop.
+    const bool has_loop = fills_vector || sums_gathered(job)
+                              ? accumulates_in<A>(source_.type)
+                              : job.width > 1 && source_.type == kTypeOf<A>;
+    fused_ = source_ && job.factor == Factor::kNone && has_loop;
     if (!job[kWeights]) return;
     const int64_t head = job.head_width;
     const bool one_head = job.column / head == (job.column + job.width - 1) / head;

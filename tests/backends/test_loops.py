@@ -139,6 +139,27 @@ def test_paired_vectors_of_bfloat16_keep_their_columns():
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, jnp.bfloat16, np.float16])
+@pytest.mark.parametrize(("ordered", "segments"), [(True, 40), (False, 256), (False, 257)])
+def test_narrow_and_widened_rows_in_each_loop(ordered, segments, dtype):
+    # Either side of kFewGroups and of kScatteredVectors, with one segment that ends a lap.
+    tables = [integers(ROWS, n, dtype=dtype) for n in (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 41, 96, 97)]
+    indices, ids = random_ids(900, ROWS, seed=1), random_ids(900, segments)
+    ids[::6] = 3
+    ids, weights = np.sort(ids) if ordered else ids, integers(900, dtype=dtype, seed=2)
+
+    def reduce(table):
+        each = functools.partial(jsegment.gather_reduce, table, indices, ids, segments)
+        return each(), each(weights=weights)
+
+    results = jax.jit(lambda tables: [reduce(table) for table in tables])(tables)
+    for table, got in zip(tables, results, strict=True):
+        rows = table[indices].astype(float)
+        for result, terms in zip(got, (rows, rows * weights[:, None].astype(float)), strict=True):
+            assert np.array_equal(result, oracle.reduce("sum", terms, ids, segments).astype(dtype))
+
+
+@pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("dtype", [np.float64, jnp.bfloat16, np.float16])
 @pytest.mark.parametrize(("heads", "span"), [(3, 7), (3, 8), (5, 9), (9, 17)])
 def test_vectors_that_span_heads(dtype, heads, span):
@@ -156,7 +177,7 @@ def test_vectors_that_span_heads(dtype, heads, span):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, jnp.bfloat16, np.float16])
 def test_dot_products_in_one_pass_and_in_several(dtype):
     # Either side of kLoneHeadVectors with each size of vector, and of the width of a panel.
-    shapes = [(1, span) for span in (2, 5, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1100)]
+    shapes = [(1, span) for span in (2, 3, 5, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1100)]
     shapes += [(3, 24), (3, 25), (3, 49), (2, 65), (3, 130), (2, 257), (2, 600)]
     indices, ids = random_ids(70, ROWS, seed=1), random_ids(70, ROWS)
 
