@@ -210,8 +210,7 @@ struct Accumulators {
 
   bool unrolls(const Terms<A>& terms) const {
     if (width > kScatteredVectors * kLanes<A>) return false;
-    if (terms.type != kTypeOf<A>) return terms.heads == 1;
-    if (width > kNarrow || terms.heads > 1) return true;
+    if (width > kNarrow || terms.heads > 1 || terms.type != kTypeOf<A>) return true;
     // Two overlapping vectors beat a loop over columns, unless their total was only just stored.
     const bool odd = width > 4 && width != 8 && width != kNarrow;
     return odd && groups > kFewGroups && !is_near(terms.groups, terms.size);
@@ -228,9 +227,9 @@ struct Accumulators {
     with_count<kMost>((width + N - 1) / N, [&](auto vectors) {
       if constexpr (!kIsHalf<T>) {
         if (!terms.weights) return add_vectors<T, N, vectors, Weights::kNone>(*this, terms);
-        if constexpr (N == kLanes<A>) {
-          if (terms.heads > 1) return add_vectors<T, N, vectors, Weights::kEachHead>(*this, terms);
-        }
+      }
+      if constexpr (N == kLanes<A>) {
+        if (terms.heads > 1) return add_vectors<T, N, vectors, Weights::kEachHead>(*this, terms);
       }
       add_vectors<T, N, vectors, Weights::kOne>(*this, terms);
     });

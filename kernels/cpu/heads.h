@@ -7,7 +7,8 @@ namespace jsegment {
 
 // Weights past an edge's last that may be read.
 constexpr int kWeightsAhead = 8;
-static_assert(kLanes<float> / kNarrowestHead < kWeightsAhead && kWeightsAhead <= kAhead);
+// A vector starts where a head of two columns does, so it spans no more of them than fit in it.
+static_assert(kLanes<float> / kNarrowestHead <= kWeightsAhead && kWeightsAhead <= kAhead);
 
 // For K whole vectors of a row.
 template <class A, int K>

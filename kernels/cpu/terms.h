@@ -117,8 +117,8 @@ class TermReader {
     const int64_t head = job.head_width;
     const bool one_head = job.column / head == (job.column + job.width - 1) / head;
     // Other rows may be taken a head at a time, which needs wider ones.
-    const bool usual = source_.type == Type::kF32 && fits_registers<A>(job.width);
-    const int64_t narrowest = usual ? kNarrowestHead : 2 * kNarrowestHead;
+    const bool usual = std::is_same_v<A, float> && fits_registers<A>(job.width);
+    const int64_t narrowest = usual ? kNarrowestHead : kNarrowestLoopedHead;
     const bool whole =
         fills_vector && head >= narrowest && job.column % head == 0 && job.width % head == 0;
     fused_ = fused_ && job.op == Op::kSum && std::is_floating_point_v<A> && (one_head || whole);

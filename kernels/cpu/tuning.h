@@ -93,8 +93,9 @@ constexpr int kScatteredVectors = 12;
 #else
 constexpr int kScatteredVectors = kUnrolledVectors;
 #endif
-// Narrower heads are weighed in a buffer, since a vector has too many of them.
-constexpr int kNarrowestHead = 4;
+// Narrower heads are weighed in a buffer: a vector has too many of them, or a loop over heads has
+// too little to do in each.
+constexpr int kNarrowestHead = 2, kNarrowestLoopedHead = 8;
 
 // ---- Matrix products
 

@@ -161,16 +161,17 @@ def test_narrow_and_widened_rows_in_each_loop(ordered, segments, dtype):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("dtype", [np.float64, jnp.bfloat16, np.float16])
-@pytest.mark.parametrize(("heads", "span"), [(3, 7), (3, 8), (5, 9), (9, 17)])
+@pytest.mark.parametrize(("heads", "span"), [(9, 2), (7, 3), (3, 7), (3, 8), (5, 9), (9, 17)])
 def test_vectors_that_span_heads(dtype, heads, span):
     rng = np.random.default_rng(2)
     indices, ids = rng.integers(ROWS, size=300), np.sort(rng.integers(ROWS, size=300))
     table, weights = rng.integers(-3, 4, (ROWS, heads, span)), rng.integers(-3, 4, (300, heads))
-    result = jsegment.gather_reduce(
-        table.astype(dtype), indices, ids, ROWS, weights=weights.astype(dtype)
-    )
-    wanted = oracle.reduce("sum", table[indices] * weights[..., None], ids, ROWS)
-    np.testing.assert_array_equal(np.asarray(result, float), wanted)
+    for rows, groups in (indices, ids), (ids, indices):  # Swept, and scattered.
+        result = jsegment.gather_reduce(
+            table.astype(dtype), rows, groups, ROWS, weights=weights.astype(dtype)
+        )
+        wanted = oracle.reduce("sum", table[rows] * weights[..., None], groups, ROWS)
+        np.testing.assert_array_equal(np.asarray(result, float), wanted)
 
 
 @pytest.mark.usefixtures("x64")
@@ -201,7 +202,7 @@ def test_each_count_of_vectors(ordered):
     spans = (4, 6, 8, 15, 31, 48, 75, 95, 128, 150, 177, 209, 241, 256, 257, 400)
     shapes = [(1, span) for span in (*spans, *range(17, 130, 16))]
     shapes += [(5, 4), (3, 9), (8, 8), (9, 8), (3, 16), (8, 16), (4, 18), (4, 32), (9, 32), (2, 50)]
-    shapes += [(4, 4), (32, 4), (33, 4), (7, 5), (6, 3), (3, 24), (5, 19)]
+    shapes += [(4, 4), (32, 4), (33, 4), (7, 5), (6, 3), (13, 2), (33, 2), (3, 24), (5, 19)]
     rng = np.random.default_rng(1)
     indices, ids = rng.integers(-1, ROWS, (2, 1100))
     ids = np.sort(ids) ** 3 // ROWS**2 if ordered else ids  # Long runs and short ones.
