@@ -131,10 +131,10 @@ void dot_by_span(const Job& job, const Block& block, A* to) {
 template <class T, class A>
 void dot_one_head(const Job& job, const Block& block, A* to) {
   constexpr int N = kLanes<A>;
-  const Tiles tiles(job.width, N, kLoneHeadVectors);
-  if (tiles.count() == 1) return dot_by_span<T, N>(job, block, to);
+  const Tiles tiles = Tiles::of_at_most(kLoneHeadVectors, N, job.width);
+  if (tiles.count == 1) return dot_by_span<T, N>(job, block, to);
   double totals[kBlock] = {};
-  for (int64_t i = 0; i < tiles.count(); ++i) {
+  for (int64_t i = 0; i < tiles.count; ++i) {
     dot_by_span<T, N>(as_heads(panel(job, tiles[i].begin, tiles[i].size())), block, to);
 #pragma omp simd
     for (int64_t edge = 0; edge < block.size; ++edge) totals[edge] += to[edge];

@@ -8,8 +8,6 @@ namespace {
 
 constexpr int64_t kLine = 64;
 
-int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
-
 // Copies `bytes` bytes of each row.
 void copy_rows(const Array& from, const Array& to, Range rows, int64_t bytes) {
   const int64_t from_bytes = from.row_bytes(), to_bytes = to.row_bytes();
@@ -51,8 +49,8 @@ bool PackedPanels::for_each(Pool& pool, const std::function<bool(const Job&)>& b
   const Scratch<char> copy(bytes);
   prefer_huge_pages(copy.get(), bytes);
   for (int64_t i = 0; i < count_; ++i) {
-    const int64_t first = units * i / count_, end = units * (i + 1) / count_;
-    Job columns = panel(job_, first * unit_, (end - first) * unit_);
+    const Range tile = Tiles{job_.width, unit_, count_}[i];
+    Job columns = panel(job_, tile.begin, tile.size());
     const Array from = columns[role_];
     const Array to{copy.get(), row_bytes(columns.width) / element, from.type, true};
     pool.for_ranges(rows_, kTaskElements / columns.width, [&](int64_t begin, int64_t end) {

@@ -25,23 +25,21 @@ inline Job panel(Job job, int64_t column, int64_t width) {
   return job;
 }
 
-// Cuts columns as evenly as it can into the fewest tiles of at most `most` units. Only the last
-// unit may be short.
-class Tiles {
- public:
-  Tiles(int64_t width, int64_t unit, int64_t most)
-      : width_(width),
-        unit_(unit),
-        units_((width + unit - 1) / unit),
-        count_((units_ + most - 1) / most) {}
+inline int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
 
-  int64_t count() const { return count_; }
-  Range operator[](int64_t i) const { return {start(i), std::min(width_, start(i + 1))}; }
+// Columns, cut as evenly as they can be into `count` tiles of whole units. The last unit may be
+// short.
+struct Tiles {
+  int64_t width, unit, count;
 
- private:
-  int64_t start(int64_t i) const { return units_ * i / count_ * unit_; }
+  static Tiles of_at_most(int64_t units, int64_t unit, int64_t width) {
+    return {width, unit, parts_of(parts_of(width, unit), units)};
+  }
 
-  const int64_t width_, unit_, units_, count_;
+  Range operator[](int64_t i) const {
+    const int64_t units = parts_of(width, unit);
+    return {units * i / count * unit, std::min(width, units * (i + 1) / count * unit)};
+  }
 };
 
 }  // namespace jsegment

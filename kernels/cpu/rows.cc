@@ -27,6 +27,33 @@ JSEGMENT_INLINE void copy(To* to, const From* from, int64_t size) {
                            JSEGMENT_LAMBDA { store<A, lanes>(to + i, load<A, lanes>(from + i)); });
 }
 
+// Calls body(copy_row, most), where copy_row(to, from) copies `width` elements. Its last vector
+// overlaps the one before it. For up to two it has no loop, and `most`, which is at least `width`,
+// is a constant.
+template <class A, int N = kLanes<A>, class Body>
+JSEGMENT_INLINE void with_row_copy(int64_t width, const Body& body) {
+  if (N == kLanes<A> && width > 2 * N) {
+    return body(
+        [=](auto* to, const auto* from) JSEGMENT_LAMBDA {
+          for (int64_t c = 0; c < width - N; c += N) copy<A>(to + c, from + c, N);
+          copy<A>(to + width - N, from + width - N, N);
+        },
+        width);
+  }
+  if constexpr (N > 1) {
+    if (width < N) return with_row_copy<A, N / 2>(width, body);
+    if (width > N) {
+      return body(
+          [=](auto* to, const auto* from) JSEGMENT_LAMBDA {
+            copy<A>(to, from, N);
+            copy<A>(to + width - N, from + width - N, N);
+          },
+          Int<2 * N>{});
+    }
+  }
+  body([](auto* to, const auto* from) JSEGMENT_LAMBDA { copy<A>(to, from, N); }, Int<N>{});
+}
+
 // Copies kLanes<A> scalars with one load and a shuffle, if they all lie in the window that ends at
 // the last of them, as those of sorted ids mostly do.
 template <class A, class T>
@@ -101,10 +128,10 @@ const A* fetch(const Array& array, Index rows, int size, int64_t width, A* buffe
       });
     }
     if (stride == 1) return gather_scalars(buffer, from, rows.list, size);
-    with_width(width, [=](auto columns) {
-      for (int i = 0; i < size; ++i) {
-        prefetch(from, rows.list[i + kAhead / 2] * stride * sizeof(T), columns * sizeof(T));
-        copy<A>(buffer + i * columns, from + rows.list[i] * stride, columns);
+    with_row_copy<A>(width, [=](auto copy_row, auto most) {
+      for (int64_t i = 0; i < size; ++i) {
+        prefetch(from, rows.list[i + kAhead / 2] * stride * sizeof(T), most * sizeof(T));
+        copy_row(buffer + i * width, from + rows.list[i] * stride);
       }
     });
   });
@@ -121,10 +148,8 @@ void deposit(const Array& array, Index rows, int size, int64_t width, const A* v
       // The next rows, so that their stores do not wait for memory.
       return prefetch(to + size * width, 0, size * width * sizeof *to);
     }
-    with_width(width, [=](auto columns) {
-      for (int i = 0; i < size; ++i) {
-        copy<A>(to + rows.list[i] * stride, values + i * columns, columns);
-      }
+    with_row_copy<A>(width, [=](auto copy_row, auto) {
+      for (int64_t i = 0; i < size; ++i) copy_row(to + rows.list[i] * stride, values + i * width);
     });
   });
 }

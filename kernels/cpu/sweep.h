@@ -204,8 +204,8 @@ void sweep_columns(const Terms<A>& terms, const Sweep<A>& sweep) {
     using T = decltype(stored);
     if (sweep.width < N)
       return sweep_narrow<Combine, T, kWeights, N / 2>(terms, sweep, {0, sweep.width});
-    const Tiles tiles(sweep.width, N, kMostVectors<Combine, T, kWeights>);
-    for (int i = 0; i < tiles.count(); ++i)
+    const Tiles tiles = Tiles::of_at_most(kMostVectors<Combine, T, kWeights>, N, sweep.width);
+    for (int i = 0; i < tiles.count; ++i)
       sweep_vectors<Combine, T, kWeights>(terms, sweep, tiles[i]);
   });
 }
