@@ -62,7 +62,7 @@ def case(
 
         per_edge = (heads,) * (heads > 1)
         table = inputs.values(nodes, *per_edge, width // max(heads, 1), dtype=dtype)
-        weights = inputs.values(len(ends[0]), *per_edge, seed=2) if heads else None
+        weights = inputs.values(len(ends[0]), *per_edge, dtype=dtype, seed=2) if heads else None
         given = [jsegment.Segments.from_ids(x, nodes) if prepared else x for x in ends]
         transform = with_gradient if gradient else lambda function: function
         runs = {OURS: jitted(transform(ours), (table, weights), *given)}
@@ -123,5 +123,7 @@ def other_cases() -> Iterator[Case]:
     yield graph(op="max")
     yield graph(op="max", gradient=True)
     yield graph(dtype=jnp.bfloat16)
+    yield graph(dtype=jnp.bfloat16, heads=8, gradient=True)
+    yield case("1M → 50k", 5, heads=1, dtype=jnp.bfloat16)
     for width in (1, 3, 7):
         yield case("1M → 50k", width, ordered=False, heads=1, gradient=True)

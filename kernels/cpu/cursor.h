@@ -110,14 +110,19 @@ class Cursor {
       const A* values = fetch(rows, Index::from(first), count, width_, to);
       if (values != to) std::copy_n(values, count * width_, to);
     };
-    const int size = terms.size, step = result_ ? size : rows_in_buffer(width_);
-    for (int i = 0; i < size; i += step) {
-      const int count = std::min(step, size - i), first = runs_.group[i] == open_.group;
-      copy(i, result_ ? first : count - 1, totals_.data);
-      if (result_ && count - 1 > first)
-        copy(first, count - 1 - first, result_ + int64_t{runs_.group[first]} * width_);
-      copy(i + count - 1, 1, last_);
-      settle(runs_.group + i, runs_.start + i, count, last_, result_);
+    const int size = terms.size;
+    if (result_) {
+      const int first = runs_.group[0] == open_.group, whole = size - 1 - first;
+      copy(0, first, totals_.data);
+      if (whole > 0) copy(first, whole, result_ + int64_t{runs_.group[first]} * width_);
+      copy(size - 1, 1, last_);
+      settle(runs_.group, runs_.start, size, last_, true);
+      return size;
+    }
+    for (int i = 0, count; i < size; i += count) {
+      count = std::min(rows_in_buffer(width_), size - i);
+      copy(i, count, totals_.data);
+      settle(runs_.group + i, runs_.start + i, count, totals_.data + (count - 1) * width_, false);
     }
     return size;
   }

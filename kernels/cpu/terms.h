@@ -108,7 +108,8 @@ class TermReader {
   explicit TermReader(const Job& job)
       : job_(job), source_(job[kTable] ? job[kTable] : job[kSegments]) {
     const bool fills_vector = job.width >= kLanes<A>;
-    // Consecutive narrow rows are read or widened side by side. Few gathered ones have a loop.
+    // Scalars, and narrow rows that must be widened, do better side by side in a buffer. But a sum
+    // that gathers them has loops of its own.
     const bool has_loop = fills_vector || sums_gathered(job)
                               ? accumulates_in<A>(source_.type)
                               : job.width > 1 && source_.type == kTypeOf<A>;

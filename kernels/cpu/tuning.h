@@ -138,7 +138,7 @@ constexpr int64_t kGroupsPerEdge = 4;
 constexpr int64_t kShortRun = 8, kShortRunTotals = 1 << 21, kShortRowBytes = 128;
 constexpr int64_t short_run(int64_t row_bytes, int64_t groups) {
   if (row_bytes <= 32) return kShortRun;
-  const bool cached = groups * row_bytes <= 4 * kShortRunTotals;
+  const bool cached = groups * row_bytes <= kShortRunTotals * int64_t{sizeof(float)};
   return row_bytes <= kShortRowBytes && cached ? kShortRun / 2 : 0;
 }
 // The same for a scatter whose work threads share. Scalars have a loop with few branches.
