@@ -240,13 +240,17 @@ JSEGMENT_INLINE V interleave(V even, V odd, bool second) {
   return interleave(even, odd, second, std::make_index_sequence<N>{});
 }
 
-// Calls body(0) ... body(K - 1) with no loop, so that arrays of K vectors stay in registers.
+template <class Body, int... k>
+JSEGMENT_INLINE void for_sequence([[maybe_unused]] const Body& body,
+                                  std::integer_sequence<int, k...>) {
+  (body(k), ...);
+}
+
+// Calls body(0) ... body(K - 1) with no loop, so that arrays of K vectors stay in registers. A
+// recursion would take far longer to compile.
 template <int K, class Body>
 JSEGMENT_INLINE void unrolled(const Body& body) {
-  if constexpr (K > 0) {
-    unrolled<K - 1>(body);
-    body(K - 1);
-  }
+  for_sequence(body, std::make_integer_sequence<int, K>{});
 }
 
 // The same for a count that may be known only at run time.
