@@ -118,6 +118,7 @@ def small_graph():
     return p, normal(10, 8), layers.Graph(ends[0], np.sort(ends[1]))
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("name", ["transformer", "gatv2", "pna", "edge_mlp"])
 def test_a_layer_agrees_with_its_plain_form(name):
     with jax.default_matmul_precision("highest"):

@@ -188,8 +188,10 @@ def test_narrower_instruction_sets(isa):
         "tests/ops/test_properties.py",
         "tests/ops/test_reductions.py",
         "tests/backends/test_loops.py",
+        "tests/backends/test_short_runs.py",
     ]
-    chosen = "(properties or exactly or Accuracy or vectors) and not xla"
+    loops = "vectors or each_width or (each_loop and bfloat16)"
+    chosen = f"(properties or exactly or Accuracy or {loops}) and not xla"
     run_python("-m", "pytest", *options, *tests, "-k", chosen, JSEGMENT_CPU_ISA=isa)
 
 

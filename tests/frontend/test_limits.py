@@ -82,6 +82,7 @@ def test_eight_threads_at_once():
 
 @KERNELS
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.newest
 def test_many_calls_do_not_grow_the_process():
     # A leak of 16 bytes a call would exceed this.
     assert int(run_python("-m", "tests.frontend.many_calls")) < 1.5 * 2**20

@@ -13,6 +13,7 @@ from jsegment import nd4j
 from tests import oracle
 from tests.support import NAMES, assert_close, normal, pull_back, random_ids
 
+pytestmark = pytest.mark.once
 OPS = [name for name in NAMES if name != "segment_sqrt_n"]
 DATA, IDS, GRAD = normal(9, 2), random_ids(9, 4, ordered=True, padding=0.2), normal(5, 2, seed=1)
 

@@ -13,7 +13,7 @@ from tests.support import KERNELS, assert_close, member, normal
 SIZES = [6, 60, 1002]
 each_route = pytest.mark.parametrize("route", [None, "xla", pytest.param("native", marks=KERNELS)])
 # XLA fuses a product into a sum only when it optimises.
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.optimized, pytest.mark.newest]
 
 
 @each_route
