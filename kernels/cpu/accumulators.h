@@ -216,22 +216,18 @@ struct Accumulators {
     return odd && groups > kFewGroups && !is_near(terms.groups, terms.size);
   }
 
-  // Picks the widest vectors that a row fills. Each case is a loop to compile, so rows that must be
-  // widened always take a weight.
-  template <class T, int N = kLanes<A>>
+  // Each case is a loop to compile, so rows that must be widened always take a weight.
+  template <class T>
   void add_unrolled(const Terms<A>& terms) const {
-    if constexpr (N > (kIsHalf<T> ? 1 : 4)) {
-      if (width < N) return add_unrolled<T, N / 2>(terms);
-    }
-    constexpr int kMost = N == kLanes<A> ? kScatteredVectors : std::min(N, 2);
-    with_count<kMost>((width + N - 1) / N, [&](auto vectors) {
+    with_vectors<A, kIsHalf<T> ? 1 : 4, kScatteredVectors>(width, [&](auto lanes, auto vectors) {
+      constexpr int N = lanes, K = vectors;
       if constexpr (!kIsHalf<T>) {
-        if (!terms.weights) return add_vectors<T, N, vectors, Weights::kNone>(*this, terms);
+        if (!terms.weights) return add_vectors<T, N, K, Weights::kNone>(*this, terms);
       }
       if constexpr (N == kLanes<A>) {
-        if (terms.heads > 1) return add_vectors<T, N, vectors, Weights::kEachHead>(*this, terms);
+        if (terms.heads > 1) return add_vectors<T, N, K, Weights::kEachHead>(*this, terms);
       }
-      add_vectors<T, N, vectors, Weights::kOne>(*this, terms);
+      add_vectors<T, N, K, Weights::kOne>(*this, terms);
     });
   }
 

@@ -1,6 +1,5 @@
 #include "cpu/short_runs.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "cpu/combine.h"
@@ -41,15 +40,11 @@ void add_rows(const Terms<A>& given, const Range edges, const int64_t width, A* 
   });
 }
 
-template <bool kWeighted, class A, int N = kLanes<A>>
+template <bool kWeighted, class A>
 auto loop_for(int64_t width) {
-  if constexpr (N > 1) {
-    if (width < N) return loop_for<kWeighted, A, N / 2>(width);
-  }
-  constexpr int kMost = N == kLanes<A> ? kShortRowBytes / kVectorBytes : std::min(N, 2);
   decltype(ShortRuns<A>::add) loop;
-  with_count<kMost>((width + N - 1) / N,
-                    [&](auto vectors) { loop = add_rows<kWeighted, N, vectors, A>; });
+  with_vectors<A, 1, kShortRowBytes / kVectorBytes>(
+      width, [&](auto lanes, auto vectors) { loop = add_rows<kWeighted, lanes, vectors, A>; });
   return loop;
 }
 

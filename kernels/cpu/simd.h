@@ -247,7 +247,7 @@ JSEGMENT_INLINE void for_sequence([[maybe_unused]] const Body& body,
 }
 
 // Calls body(0) ... body(K - 1) with no loop, so that arrays of K vectors stay in registers. A
-// recursion would take far longer to compile.
+// recursion would take longer to compile.
 template <int K, class Body>
 JSEGMENT_INLINE void unrolled(const Body& body) {
   for_sequence(body, std::make_integer_sequence<int, K>{});
@@ -270,6 +270,17 @@ JSEGMENT_INLINE void with_count(int64_t count, const Body& body) {
     if (count < kMost) return with_count<kMost - 1>(count, body);
   }
   body(Int<kMost>{});
+}
+
+// Calls body(Int<lanes>, Int<vectors>) for the widest vectors that a row fills, and the fewest of
+// them that cover it. The row has at least kFewestLanes columns, and at most kMost whole vectors.
+template <class A, int kFewestLanes, int kMost, int N = kLanes<A>, class Body>
+JSEGMENT_INLINE void with_vectors(int64_t width, const Body& body) {
+  if constexpr (N > kFewestLanes) {
+    if (width < N) return with_vectors<A, kFewestLanes, kMost, N / 2>(width, body);
+  }
+  constexpr int kCount = N == kLanes<A> ? kMost : N > 1 ? 2 : 1;
+  with_count<kCount>((width + N - 1) / N, [&](auto vectors) { body(Int<N>{}, vectors); });
 }
 
 template <int N, class Body>

@@ -185,14 +185,15 @@ void sweep_vectors(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
   sweep_tile<Combine, T, kWeights, kLanes<A>, K>(terms, sweep, tile);
 }
 
-// A tile of under 2N columns. Only a sum has tiles of one, or narrow rows to widen.
-template <class Combine, class T, Weights kWeights, int N, class A>
-void sweep_narrow(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
-  constexpr bool kHasLoop = std::is_same_v<Combine, Sum> ? N > 0 : N > 1 && !kIsHalf<T>;
-  if constexpr (kHasLoop && kWeights != Weights::kEachHead) {
-    if (tile.size() < N) return sweep_narrow<Combine, T, kWeights, N / 2>(terms, sweep, tile);
-    if (tile.size() == N) return sweep_tile<Combine, T, kWeights, N, 1>(terms, sweep, tile);
-    if constexpr (N > 1) sweep_tile<Combine, T, kWeights, N, 2>(terms, sweep, tile);
+// Rows that fill no whole vector. Only a sum has rows of one column, or narrow rows to widen.
+template <class Combine, class T, Weights kWeights, class A>
+void sweep_narrow(const Terms<A>& terms, const Sweep<A>& sweep) {
+  constexpr bool kSums = std::is_same_v<Combine, Sum>;
+  constexpr int kFewestLanes = kSums ? 1 : 2, kHalf = kLanes<A> / 2;
+  if constexpr (kHalf >= kFewestLanes && (kSums || !kIsHalf<T>) && kWeights != Weights::kEachHead) {
+    with_vectors<A, kFewestLanes, 2, kHalf>(sweep.width, [&](auto lanes, auto vectors) {
+      sweep_tile<Combine, T, kWeights, lanes, vectors>(terms, sweep, {0, sweep.width});
+    });
   }
 }
 
@@ -202,8 +203,7 @@ void sweep_columns(const Terms<A>& terms, const Sweep<A>& sweep) {
   constexpr int N = kLanes<A>;
   with_stored<A>(terms.type, [&](auto stored) {
     using T = decltype(stored);
-    if (sweep.width < N)
-      return sweep_narrow<Combine, T, kWeights, N / 2>(terms, sweep, {0, sweep.width});
+    if (sweep.width < N) return sweep_narrow<Combine, T, kWeights>(terms, sweep);
     const Tiles tiles = Tiles::of_at_most(kMostVectors<Combine, T, kWeights>, N, sweep.width);
     for (int i = 0; i < tiles.count; ++i)
       sweep_vectors<Combine, T, kWeights>(terms, sweep, tiles[i]);
