@@ -2,15 +2,29 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 
 #include "cpu/combine.h"
 #include "cpu/terms.h"
 
 namespace jsegment {
 
+// A group's finished laps. It is not even initialised before the first.
+struct Laps {
+  int32_t terms;
+  int32_t spill;  // Which of the spills has their sum.
+};
+
+// Sums in double, handed out as groups end their first lap. A place for every group would be mostly
+// fresh pages, with a fault for each that is used.
+struct Spills {
+  double* sums;
+  std::atomic<int32_t> used{0};
+};
+
 // Counts are kept in a byte, so that they take little of the cache. After every kLap terms the
-// count moves to `lapped`, and a sum moves to `spilled`, which bounds its rounding error at any
-// length. Those two are not even initialised before a group's first lap.
+// count moves to `laps`, and a sum moves to `spills`, which bounds its rounding error at any
+// length.
 //
 // Where only the laps matter, a *cell* of neighbouring groups shares one count. A few counts stay
 // in the first cache, where one for each group would double the misses of a narrow row.
@@ -22,8 +36,8 @@ struct Accumulators {
   // Twice the terms in this lap, plus one if there was an earlier lap. So a lap ends with a carry.
   uint8_t* ticks;
   static_assert(2 * kLap == 256);
-  int32_t* lapped;
-  double* spilled;
+  Laps* laps;
+  Spills* spills;
   int64_t width;
   bool counted;  // Whether the result depends on which groups are empty, or on their counts.
   bool cached;   // Whether the totals are few enough to stay in the cache.
@@ -85,16 +99,16 @@ struct Accumulators {
     width == kNarrow ? add_columns(Int<kNarrow>{}) : with_width(width, add_columns);
   }
 
-  // Adds the earlier laps of some groups to their totals.
-  void close_laps(Range range) const {
+  // Adds a cell's earlier laps to the totals of its groups that are in a range.
+  void close_laps(int64_t number, Range range) const {
     if constexpr (kSpills) {
+      const Range own = cell(number);
+      const int64_t begin = std::max(own.begin, range.begin), end = std::min(own.end, range.end);
+      const double* from = spill(number) + (begin - own.begin) * width;
+      A* to = totals + begin * width;
 #pragma omp simd
-      for (int64_t c = range.begin * width; c < range.end * width; ++c) totals[c] += spilled[c];
+      for (int64_t c = 0; c < (end - begin) * width; ++c) to[c] += from[c];
     }
-  }
-
-  Range cell(int64_t number) const {
-    return {number << cell_bits, std::min(groups, (number + 1) << cell_bits)};
   }
 
   // Whether a group has a term. One whose total has left the identity has, counted or not.
@@ -105,15 +119,24 @@ struct Accumulators {
  private:
   enum class Count { kNone, kGroups, kCells };
 
+  Range cell(int64_t number) const {
+    return {number << cell_bits, std::min(groups, (number + 1) << cell_bits)};
+  }
+
+  double* spill(int64_t number) const {
+    return spills->sums + laps[number].spill * (width << cell_bits);
+  }
+
   __attribute__((noinline)) void end_lap(int64_t number) const {
     const bool first = !ticks[number];
     any_lap = true;
     ticks[number] = 1;
-    lapped[number] = (first ? 0 : lapped[number]) + kLap;
+    laps[number].terms = (first ? 0 : laps[number].terms) + kLap;
     if constexpr (kSpills) {
+      if (first) laps[number].spill = spills->used.fetch_add(1, std::memory_order_relaxed);
       const Range range = cell(number);
       A* from = totals + range.begin * width;
-      double* to = spilled + range.begin * width;
+      double* to = spill(number);
       for_columns<double>(range.size() * width, [&](auto lanes, int64_t c) JSEGMENT_LAMBDA {
         const auto lap = load<double, lanes>(from + c);
         store<double, lanes>(to + c, first ? lap : lap + load<double, lanes>(to + c));

@@ -29,12 +29,12 @@ class Scatter {
         prefilled_(direct_ && fills_ && job.scale == Scale::kNone &&
                    job.groups() > kGroupsForPrefill * job.edges),
         counted_(!prefilled_ && (fills_ || job.scale != Scale::kNone)),
-        laps_(job.edges >= kLap),
         cell_bits_(choose_cell_bits()),
         totals_(private_elements()),
         ticks_(parts_ * groups_),
-        lapped_(laps_ ? parts_ * groups_ : 0),
-        spilled_(laps_ && Part::kSpills ? parts_ * groups_ * job.width : 0) {
+        laps_(job.edges >= kLap ? parts_ * groups_ >> cell_bits_ : 0),
+        spilled_(Part::kSpills ? most_spills() * (job.width << cell_bits_) : 0),
+        spills_{spilled_.get()} {
     prefer_huge_pages(totals_.get(), private_elements() * sizeof(A));
   }
 
@@ -69,14 +69,18 @@ class Scatter {
     return (parts_ - (direct_ != nullptr)) * groups_ * job_.width;
   }
 
+  int64_t most_spills() const {
+    return std::min(job_.edges / kLap, parts_ * groups_ >> cell_bits_);
+  }
+
   Part part(int64_t number) const {
     const int64_t first = number * groups_, width = job_.width;
     A* totals =
         direct_ && number == 0 ? direct_ : totals_.get() + (parts_ - 1 - number) * groups_ * width;
     return {totals,
             ticks_.get() + first,
-            laps_ ? lapped_.get() + first : nullptr,
-            laps_ && Part::kSpills ? spilled_.get() + first * width : nullptr,
+            job_.edges >= kLap ? laps_.get() + (first >> cell_bits_) : nullptr,
+            &spills_,
             width,
             counted_,
             cached(),
@@ -133,9 +137,8 @@ class Scatter {
       if (begin + 8 <= size && !(word & 0x0101010101010101u)) continue;
       for (int i = begin; i < std::min(size, begin + 8); ++i) {
         if (ticks[i] % 2 == 0) continue;
-        const Range cell = part.cell(first + i);
-        part.close_laps({std::max(cell.begin, groups.begin), std::min(cell.end, groups.end)});
-        counts[i] += part.lapped[first + i];
+        part.close_laps(first + i, groups);
+        counts[i] += part.laps[first + i].terms;
       }
     }
   }
@@ -185,12 +188,13 @@ class Scatter {
   A* const direct_;       // The output, where it can hold the first part's totals.
   const bool fills_;      // Whether an empty group gets anything but the identity.
   const bool prefilled_;  // Whether so few groups have terms that it pays to start from the fill.
-  const bool counted_, laps_;
+  const bool counted_;
   const int cell_bits_;
   const Scratch<A> totals_;
   const Scratch<uint8_t> ticks_;
-  const Scratch<int32_t> lapped_;
+  const Scratch<Laps> laps_;
   const Scratch<double> spilled_;
+  mutable Spills spills_;
 };
 
 }  // namespace
