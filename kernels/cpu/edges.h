@@ -39,6 +39,11 @@ struct Block {
   }
 };
 
+// A list of the kernels' own, as an operand.
+inline Array list_at(const int32_t* list) {
+  return {reinterpret_cast<char*>(const_cast<int32_t*>(list)), 1, Type::kS32, true};
+}
+
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }

@@ -60,7 +60,7 @@ void write_top(const Job& job, Item<A>* items, int64_t count, int32_t* out) {
 
 template <class A>
 void select_ranks(const Job& job, Pool& pool) {
-  const CountingSort sort(job, pool);
+  const CountingSort sort(job, Cargo::kNone, 0, pool);
   constexpr int64_t kColumns = 16;
   const int64_t step =
       kTaskElements / kSelectionCost * job.num_segments / (job.edges * job.width) + 1;
@@ -72,7 +72,7 @@ void select_ranks(const Job& job, Pool& pool) {
         probe.data += column * bytes_of(probe.type);
         const int64_t width = std::min(kColumns, job.width - column);
         const int64_t count = sort.start(segment + 1) - sort.start(segment);
-        list_items(probe, width, sort.order() + sort.start(segment), count, items);
+        list_items(probe, width, sort.others() + sort.start(segment), count, items);
         for (int64_t c = 0; c < width; ++c) {
           const auto at = [&](Role role, int64_t row) {
             return job[role].as<int32_t>() + row * job[role].stride + column + c;

@@ -45,7 +45,7 @@ void reduce(const Job& job, Pool& pool) {
     return attempt;
   };
   const auto reduce_copy = [&] {
-    const SortedCopy copy(job, pool);
+    const SortedCopy copy(job, 0, pool);
     return reduce_sorted<A>(afresh(copy.job()), pool);
   };
   // No flag says that ids are sorted: trying costs almost nothing when they are not.

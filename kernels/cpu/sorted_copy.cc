@@ -10,18 +10,20 @@
 namespace jsegment {
 namespace {
 
-constexpr Role kLists[] = {kIds, kIndices, kWeights, kProbeWeights};
-
-// Null unless the job has one.
-const int32_t* known_sort(const Job& job) {
-  const Array& sort = job[job.by_ids() ? kIdsOrder : kIndicesOrder];
-  return sort && sort.type == Type::kS32 ? sort.as<int32_t>() : nullptr;
+int64_t weight_bytes(const Job& job) {
+  return job[kWeights].row_bytes() + job[kProbeWeights].row_bytes();
 }
 
-int64_t bytes_for_edge(const Job& job) {
-  int64_t bytes = 0;
-  for (const Role role : kLists) bytes += job[role] ? job[role].row_bytes() : 0;
-  return bytes;
+// One weight is cheaper to carry through a sort than to find afterwards.
+bool carries_weight(const Job& job) {
+  return job[kWeights].row_bytes() == 4 && !job[kProbeWeights];
+}
+
+// The job's own sort, or null if it has none or its lists are too long to read in that order.
+const int32_t* known_sort(const Job& job) {
+  const Array& sort = job[job.by_ids() ? kIdsOrder : kIndicesOrder];
+  const bool cached = job.edges * (1 + carries_weight(job)) <= kCachedEntries;
+  return sort && sort.type == Type::kS32 && cached ? sort.as<int32_t>() : nullptr;
 }
 
 // The room for each list, which makes the next start on a cache line.
@@ -82,60 +84,82 @@ void copy_groups(const Order order, Range range, const int32_t* from, int32_t* t
   }
 }
 
-// The width from which a copy pays. A scatter waits for its totals, and also for the rows that it
-// gathers unless the edges are in the order of those.
+// The width from which a copy pays, with one weight at most.
 int64_t narrowest(const Job& job) {
+  const bool near = job[kIndices] && starts_near(job, job.by_ids() ? kIndices : kIds);
+  const SortThreshold& rule = !job[kIndices] ? kSortStreamed : near ? kSortNear : kSortGathered;
   const int64_t totals = job.groups() * job.width;
-  const bool waits_twice = job[kIndices] && !starts_near(job, job.by_ids() ? kIndices : kIds);
-  if (!known_sort(job)) {
-    if (!waits_twice || totals <= kNearTotals) return kWidthToSort;
-    return kWidthToSort / (totals > kFarTotals ? 4 : 2);
-  }
-  const int64_t width = job[kIndices] && !waits_twice ? 2 * kWidthToCopy : kWidthToCopy;
-  return totals > kFarTotals ? width / 2 : job.edges > kCachedEdges ? 2 * width : width;
+  if (totals > rule.far_totals) return rule.far_width;
+  return known_sort(job) || totals > rule.cached_totals ? rule.width : rule.cached_width;
 }
 
 }  // namespace
 
 bool SortedCopy::pays(const Job& job) {
   const bool numbers_edges = job.factor == Factor::kFirst || job.factor == Factor::kPosition;
-  const int64_t totals = job.groups() * job.width;
-  return !numbers_edges && (job[kIndices] || totals > kStreamedTotals) &&
-         job.edges >= kRunToCopy * job.groups() + kBlock &&
-         bytes_for_edge(job) <= most_copied_bytes(job.width) && job.width >= narrowest(job);
+  if (numbers_edges || job.width < kNarrow || job.edges < kRunToCopy / 2 * job.groups() + kBlock)
+    return false;
+  if (!job[kIndices] && job.groups() * job.width <= kStreamedTotals) return false;
+  const int64_t weights = weight_bytes(job) > 4 ? weight_bytes(job) : 0;
+  const int64_t factor = job.edges < kRunToCopy * job.groups() ? 2 : 1;
+  return job.width >= factor * narrowest(job) * (kCopiedBytes + weights) / kCopiedBytes;
 }
 
-SortedCopy::SortedCopy(const Job& job, Pool& pool)
-    : job_(job), lists_(padded_edges(job) * bytes_for_edge(job)) {
-  prefer_huge_pages(lists_.get(), job.edges * bytes_for_edge(job));
-  Order order{known_sort(job), job.edges, job.edges};
-  if (!order.list) {
-    order.list = own_sort_.emplace(job, pool).order();
-    job_.edges = order.size = own_sort_->start(job.groups());
-  }
-  order_ = order.list;
-  char* to = lists_.get();
-  for (const Role role : kLists) {
-    const Array& from = job[role];
-    if (!from) continue;
-    // Ids with no indices may have become padding since they were sorted.
-    const bool in_order =
-        job[kIndices] && role == (job.by_ids() ? kIds : kIndices) && bytes_of(from.type) == 4;
-    pool.for_ranges(order.size, kTaskElements / kEntryCost, [&](int64_t begin, int64_t end) {
-      if (in_order)
-        return copy_groups(order, {begin, end}, from.as<int32_t>(), reinterpret_cast<int32_t*>(to));
-      with_bytes(from.row_bytes(),
-                 [&](auto bytes) { copy_entries(order, {begin, end}, from.data, bytes, to); });
-    });
-    job_.arrays[role].data = to;
-    to += padded_edges(job) * from.row_bytes();
-  }
+SortedCopy::SortedCopy(const Job& job, int64_t result_bytes, Pool& pool) : job_(job) {
+  known_sort(job) ? follow_sort(job, result_bytes, pool) : sort(job, result_bytes, pool);
   // Rows that were read in turn are now gathered.
   if (!job[kIndices]) {
-    job_.arrays[kIndices] = {reinterpret_cast<char*>(const_cast<int32_t*>(order.list)), 1,
-                             Type::kS32, true};
+    job_.arrays[kIndices] = list_at(order_);
     job_.table_rows = job.edges;
   }
+}
+
+void SortedCopy::follow_sort(const Job& job, int64_t result_bytes, Pool& pool) {
+  const int64_t ends = job[kIds].row_bytes() + job[kIndices].row_bytes();
+  const int64_t bytes = padded_edges(job) * (ends + weight_bytes(job) + result_bytes);
+  room_ = lists_.emplace(bytes).get();
+  prefer_huge_pages(room_, bytes);
+  order_ = known_sort(job);
+  for (const Role role : {kIds, kIndices, kWeights, kProbeWeights}) copy(job, role, pool);
+}
+
+void SortedCopy::sort(const Job& job, int64_t result_bytes, Pool& pool) {
+  const bool carries = carries_weight(job) && !result_bytes;
+  const int64_t later_bytes = (carries ? 0 : weight_bytes(job)) + result_bytes;
+  const Cargo cargo = carries                        ? Cargo::kWeight
+                      : later_bytes && job[kIndices] ? Cargo::kEdge
+                                                     : Cargo::kNone;
+  const CountingSort& sorted =
+      own_sort_.emplace(job, cargo, padded_edges(job) * (sizeof(int32_t) + later_bytes), pool);
+  job_.edges = sorted.size();
+  order_ = cargo == Cargo::kEdge ? sorted.cargoes() : sorted.others();
+  auto* const groups = reinterpret_cast<int32_t*>(sorted.spare());
+  sorted.list_groups(groups, pool);
+  room_ = reinterpret_cast<char*>(groups + padded_edges(job));
+  job_.arrays[job.by_ids() ? kIds : kIndices] = list_at(groups);
+  job_.arrays[job.by_ids() ? kIndices : kIds] = list_at(sorted.others());
+  if (carries) {
+    job_.arrays[kWeights].data = list_at(sorted.cargoes()).data;
+  } else {
+    for (const Role role : {kWeights, kProbeWeights}) copy(job, role, pool);
+  }
+}
+
+void SortedCopy::copy(const Job& job, Role role, Pool& pool) {
+  const Array& from = job[role];
+  if (!from) return;
+  char* const to = job_.arrays[role].data = room_;
+  room_ += padded_edges(job) * from.row_bytes();
+  const Order order{order_, job_.edges, job.edges};
+  // Ids with no indices may have become padding since they were sorted.
+  const bool in_order =
+      job[kIndices] && role == (job.by_ids() ? kIds : kIndices) && bytes_of(from.type) == 4;
+  pool.for_ranges(order.size, kTaskElements / kEntryCost, [&](int64_t begin, int64_t end) {
+    if (in_order)
+      return copy_groups(order, {begin, end}, from.as<int32_t>(), reinterpret_cast<int32_t*>(to));
+    with_bytes(from.row_bytes(),
+               [&](auto bytes) { copy_entries(order, {begin, end}, from.data, bytes, to); });
+  });
 }
 
 }  // namespace jsegment

@@ -55,10 +55,10 @@ bool SortedDots::pays(const Job& given) {
   const Job job = as_reduction(given);
   const int64_t row = job.width * bytes_of(job[kTable].type);
   const int64_t tables = (job.table_rows + job.num_segments) * row;
-  const bool far = job[kIdsOrder] && tables > kFarDotBytes;
+  const bool far = tables > kFarDotBytes;
   if (row < kDotRowBytes / (far ? 2 : 1) || tables <= kCachedBytes ||
       job.edges < kRunToCopy * job.num_segments + kBlock ||
-      job[kOut].row_bytes() > most_copied_bytes(job.width)) {
+      job[kOut].row_bytes() > most_moved_bytes(job.width)) {
     return false;
   }
   // Edges that keep to a few rows at either end find them in the cache as it is.
@@ -66,13 +66,9 @@ bool SortedDots::pays(const Job& given) {
 }
 
 SortedDots::SortedDots(const Job& job, Pool& pool)
-    : job_(job),
-      copy_(as_reduction(job), pool),
-      results_(job.edges * job[kOut].row_bytes()),
-      sorted_(copy_.job()) {
-  prefer_huge_pages(results_.get(), job.edges * job[kOut].row_bytes());
+    : job_(job), copy_(as_reduction(job), job[kOut].row_bytes(), pool), sorted_(copy_.job()) {
   sorted_.slot = job.slot;
-  sorted_.arrays[kOut].data = results_.get();
+  sorted_.arrays[kOut].data = copy_.results();
 }
 
 // Each thread reads the whole sort and writes a range of its own, so no two share a cache line.
@@ -84,7 +80,7 @@ void SortedDots::put_back(Pool& pool) const {
   pool.for_ranges(job_.edges, job_.edges / pool.threads() + 1, [&](int64_t begin, int64_t end) {
     output.fill({begin, end});
     with_bytes(job_[kOut].row_bytes(), [&](auto bytes) {
-      move_owned(copy_.order(), sorted_.edges, {begin, end}, results_.get(), bytes,
+      move_owned(copy_.order(), sorted_.edges, {begin, end}, copy_.results(), bytes,
                  job_[kOut].data);
     });
   });

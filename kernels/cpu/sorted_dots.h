@@ -23,7 +23,6 @@ class SortedDots {
  private:
   const Job& job_;
   const SortedCopy copy_;
-  const Scratch<char> results_;
   Job sorted_;
 };
 

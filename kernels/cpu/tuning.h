@@ -151,25 +151,42 @@ constexpr int64_t kRefilledWidth = 32;
 // From this many edges for each group, there are so few gaps that to find them costs less.
 constexpr int64_t kDirectRun = 2;
 
+// ---- Buckets
+
+// A sort's bucket has about this many edges, so that they and their sorted lists fit in the second
+// cache. With few buckets, an edge would often wait for the last one's place. With many, their
+// places would leave the first cache.
+constexpr int64_t kBucketEdges = 1 << 13, kFewestBuckets = 64, kMostBuckets = 1024;
+// A batch's lists stay in the second cache, unless each bucket would get too short a share of them.
+constexpr int64_t kFewestBatchEdges = 1 << 14, kShareEdges = 256;
+
 // ---- Sorted copies
 
-// To copy the lists through a known sort pays from this width. It takes twice the width if they are
-// beyond the last cache, and half if a scatter's totals would be. It doubles again if the gathered
-// end is in order.
-constexpr int64_t kWidthToCopy = 32, kCachedEdges = 1 << 21, kFarTotals = 1 << 22;
-// To sort the edges first costs as much again, and pays from this width. If neither end is in
-// order, half the width does past kNearTotals, and a quarter past kFarTotals.
-constexpr int64_t kWidthToSort = 96, kNearTotals = 1 << 20;
-// With fewer edges for each group, a scatter meets each total too seldom for a sort to gain.
-constexpr int64_t kRunToCopy = 4;
-// A scatter reads rows without indices in turn, and is faster while its totals are this few.
+// The widths from which a sort and a sorted reduction cost less than a scatter, whose cost grows as
+// its totals leave the caches. With cached totals it takes more, unless the sort is known.
+struct SortThreshold {
+  int64_t cached_totals, cached_width, width, far_totals, far_width;
+};
+// A scatter waits for its rows as well as its totals, unless they are read in turn, or the other
+// end is in order and keeps to a few.
+constexpr SortThreshold kSortGathered{1 << 19, 64, 32, 1 << 21, 16};
+constexpr SortThreshold kSortStreamed{1 << 20, 96, 32, 1 << 21, 16};
+constexpr SortThreshold kSortNear{1 << 22, 80, 64, 1 << 22, 32};
+// Rows that are read in turn are never sorted for so few totals.
 constexpr int64_t kStreamedTotals = 1 << 19;
-// For an edge: its ends and one weight, and further weights as its row grows. To copy more costs
-// more than it saves.
-constexpr int64_t most_copied_bytes(int64_t width) { return 12 + width / 4; }
-// Dot products are taken in order from rows of this many bytes. With a known sort, half as many do
-// if the two tables are beyond the last cache.
+// With fewer edges for each group, a scatter meets each total seldom, and a sort takes twice the
+// width to pay. With under half as many it never does.
+constexpr int64_t kRunToCopy = 4;
+// An edge's several weights are found after the sort. So many bytes of them cost as much as it did.
+constexpr int64_t kCopiedBytes = 8;
+// A known sort is followed while the lists that it reads stay in the last cache. Past so many
+// entries, to sort again is quicker.
+constexpr int64_t kCachedEntries = 1 << 21;
+// Dot products are taken in order from rows of this many bytes, or half as many if the two tables
+// are beyond the last cache.
 constexpr int64_t kDotRowBytes = 512, kFarDotBytes = 16 << 20;
+// An edge's results are moved back only if they are few for its width.
+constexpr int64_t most_moved_bytes(int64_t width) { return 12 + width / 4; }
 // An entry of a list that is read through a sort costs as much as this many elements, and is asked
 // for this many entries early.
 constexpr int64_t kEntryCost = 4, kEntriesAhead = 64;

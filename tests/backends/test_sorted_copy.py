@@ -36,9 +36,20 @@ def check(indices, ids, size, row, heads=(), *, prepared, op="sum", ties="split"
     jax.tree.map(assert_close, run(table, weights, cotangent, *graph), expected)
 
 
-# Both sides of kWidthToCopy and of kWidthToSort, and two panels.
+def check_columns(indices, ids, rows, size, width, *, weighted=False, prepared=False):
+    """A large case, in which every column is the same."""
+    indices[[0, 1023]] = rows - 1, 0  # So that they do not start like sorted ones.
+    column, weights = integers(rows, 1), integers(len(ids), seed=2) if weighted else None
+    given = Segments.from_ids(ids, size) if prepared else ids
+    table = jnp.broadcast_to(jnp.asarray(column), (rows, width))
+    got = jsegment.gather_reduce(table, indices, given, size, weights=weights)
+    terms = column[indices, 0] * (weights if weighted else 1)
+    assert (np.bincount(ids, terms, size) == np.asarray(got).T).all()
+
+
+# Both sides of kSortGathered's widths, and two panels.
 @pytest.mark.parametrize(
-    ("prepared", "width"), [(True, 31), (True, 32), (False, 95), (False, 96), (False, 620)]
+    ("prepared", "width"), [(True, 31), (True, 32), (False, 63), (False, 64), (False, 620)]
 )
 def test_each_width(prepared, width):
     indices, ids = edges(1500, 50)
@@ -46,16 +57,16 @@ def test_each_width(prepared, width):
     check(indices, ids, 50, (width,), prepared=prepared)
 
 
-@pytest.mark.parametrize("width", [63, 64])
-def test_the_gradient_of_sorted_edges(width):
+@pytest.mark.parametrize(("prepared", "width"), [(True, 63), (True, 64), (False, 79), (False, 80)])
+def test_the_gradient_of_sorted_edges(prepared, width):
     indices, ids = edges(1500, 50)
-    check(indices, np.sort(ids), 50, (width,), prepared=True)
+    check(indices, np.sort(ids), 50, (width,), prepared=prepared)
 
 
 @pytest.mark.parametrize("prepared", [False, True])
-@pytest.mark.parametrize(("count", "size"), [(1223, 50), (1224, 50), (5000, 900), (40_000, 3)])
+@pytest.mark.parametrize(("count", "size"), [(1123, 50), (1124, 50), (3000, 900), (40_000, 3)])
 def test_short_runs_and_long_ones(prepared, count, size):
-    check(*edges(count, size), size, (96,), prepared=prepared)
+    check(*edges(count, size), size, (128,), prepared=prepared)
 
 
 @pytest.mark.parametrize("prepared", [False, True])
@@ -76,19 +87,21 @@ def test_nearly_all_padding(live):
     ("heads", "span", "dtype"),
     [
         (1, 96, np.float16),
-        (3, 32, np.float16),
-        (4, 32, np.float32),
-        (9, 16, np.float32),
-        (12, 8, np.float32),  # Too many to copy.
+        (2, 32, np.float16),  # Carried as one.
+        (3, 40, np.float16),
+        (4, 47, np.float32),  # Too many to copy.
+        (4, 48, np.float32),
+        (9, 40, np.float32),
     ],
 )
 def test_weights_of_each_size(heads, span, dtype):
     check(*edges(1500, 50), 50, (heads, span), (heads,), prepared=False, dtype=dtype)
 
 
+@pytest.mark.parametrize("prepared", [False, True])
 @pytest.mark.parametrize(("op", "ties"), [("mean", "split"), ("max", "split"), ("max", "first")])
-def test_counts_and_ties(op, ties):
-    check(*edges(1500, 50), 50, (96,), prepared=True, op=op, ties=ties)
+def test_counts_and_ties(op, ties, prepared):
+    check(*edges(1500, 50), 50, (128,), prepared=prepared, op=op, ties=ties)
 
 
 @pytest.mark.usefixtures("x64")
@@ -108,29 +121,46 @@ def test_rows_with_no_indices(kind, width, prepared):
     np.testing.assert_array_equal(got, oracle.reduce(kind, data, ids, size, 7))
 
 
-@pytest.mark.parametrize(
-    ("count", "size", "width"),
-    [(2**21, 9, 32), (2**21 + 1, 9, 32), (2**21 + 1, 9, 64), (2**20 + 2000, 2**18 + 1, 16)],
-)
-def test_lists_and_totals_beyond_the_cache(count, size, width):
-    indices, ids = random_ids(count, 50), random_ids(count, size, seed=1)
-    indices[0] = 49
-    column = integers(50, 1)
-    got = jsegment.gather_reduce(column.repeat(width, 1), indices, Segments.from_ids(ids, size))
-    assert (np.bincount(ids, column[indices, 0], size) == np.asarray(got).T).all()
+@pytest.mark.parametrize("more", [0, 1])
+@pytest.mark.parametrize(("count", "weighted"), [(2**21, False), (2**20, True)])
+def test_both_sides_of_the_longest_sort_to_follow(count, weighted, more):
+    indices, ids = random_ids(count + more, 50), random_ids(count + more, 9, seed=1)
+    check_columns(indices, ids, 50, 9, 32, weighted=weighted, prepared=True)
 
 
-# Both sides of each lower kWidthToSort, and of the totals that lower it.
+# Both sides of kSortGathered's totals.
 @pytest.mark.parametrize(
-    ("size", "width"), [(21_845, 48), (21_846, 48), (22_400, 47), (174_763, 24), (182_400, 23)]
+    ("size", "width"), [(2**14, 32), (2**14 + 1, 32), (2**17, 16), (2**17 + 1, 16)]
 )
 def test_far_totals_and_rows_in_no_order(size, width):
     count = 4 * size + 1024
-    indices, ids = random_ids(count, size), random_ids(count, size, seed=1)
-    indices[[0, 1023]] = size - 1, 0
-    column = integers(size, 1)
-    got = jsegment.gather_reduce(column.repeat(width, 1), indices, ids, size)
-    assert (np.bincount(ids, column[indices, 0], size) == np.asarray(got).T).all()
+    check_columns(random_ids(count, size), random_ids(count, size, seed=1), size, size, width)
+
+
+# Both sides of kSortNear's totals.
+@pytest.mark.parametrize("size", [2**17, 2**17 + 1])
+def test_far_totals_and_rows_in_order(size):
+    count = 4 * size + 1024
+    indices, ids = random_ids(count, 900, ordered=True), random_ids(count, size, seed=1)
+    table = integers(900, 1)
+    got = jsegment.gather_reduce(table.repeat(32, 1), indices, ids, size)
+    assert (np.bincount(ids, table[indices, 0], size) == np.asarray(got).T).all()
+
+
+# A bucket has 2**10 groups, which leaves 22 bits of a word for the other end.
+@pytest.mark.parametrize("rows", [2**22, 2**22 + 1])
+def test_ends_that_share_a_word_and_ends_that_cannot(rows):
+    size = 2**19 + 1
+    indices, ids = random_ids(4 * size + 1024, rows), random_ids(4 * size + 1024, size, seed=1)
+    check_columns(indices, ids, rows, size, 16, weighted=True)
+
+
+def test_skewed_buckets_keep_their_edges_across_batches():
+    ids = np.random.default_rng(0).zipf(1.3, 40_000).astype(np.int32) % 3000 - 2
+    got = jsegment.segment_top_k(np.zeros(len(ids), np.float32), ids, 3000, k=17)[1]
+    for segment in (0, 1, 40, 2997):
+        first = np.flatnonzero(ids == segment)[:17]
+        assert got[segment, : len(first)].tolist() == first.tolist()
 
 
 def test_a_sort_that_is_wrong_stays_inside_the_arrays():
