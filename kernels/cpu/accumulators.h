@@ -216,6 +216,23 @@ struct Accumulators {
     }
     const int32_t* const list = terms.list;
     const int64_t stride = terms.stride, size = terms.size;
+    const auto add_listed = [&, weights = terms.weights](int64_t j) JSEGMENT_LAMBDA {
+      add(groups[j], data + list[j] * stride, kWeighted ? weights[j] : 1);
+    };
+    if constexpr (kSpills && kVectorBytes > 16 && !std::is_integral_v<Width> &&
+                  !std::is_same_v<Width, Int<1>>) {
+      // The gradient of sorted edges comes back to one row, which needs only a hint now and then.
+      const bool repeats =
+          !terms.consecutive && self.groups <= kUnrolledGroups && is_near(list, size);
+      const int64_t bytes = width * sizeof(A);
+      const Cache cache = self.groups * bytes > kCachedTableBytes ? Cache::kFirst : Cache::kNone;
+      for (constexpr int kTurn = 8; repeats && i + kTurn <= size; i += kTurn) {
+        terms.expect_lists(i, kWeighted);
+        prefetch(data, list[i + kAhead] * stride * sizeof(A), 1);
+        prefetch_rows<kTurn>(cache, totals, groups + i + kAhead / 2, bytes, Int<1>{});
+        unrolled<kTurn>([&](int k) JSEGMENT_LAMBDA { add_listed(i + k); });
+      }
+    }
     const uintptr_t later = reinterpret_cast<uintptr_t>(data) + terms.consecutive * kStreamAhead;
     const int64_t reach = (self.groups * width + terms.rows * stride) * sizeof(A);
     const bool hints = reach > kCachedTableBytes;
@@ -226,7 +243,7 @@ struct Accumulators {
           expect(groups[i + kAhead]);
           prefetch(reinterpret_cast<const A*>(later), list[i + kAhead / 2] * stride * sizeof(A), 1);
         }
-        add(groups[i], data + list[i] * stride, kWeighted ? terms.weights[i] : 1);
+        add_listed(i);
       }
     }
   }
@@ -279,10 +296,7 @@ struct Accumulators {
     HeadWeights<A, K> weights;
     if constexpr (kWeights == Weights::kEachHead)
       unrolled<K>([&](int k) JSEGMENT_LAMBDA { weights.place(k, at(k), terms.head_width); });
-    for (int64_t i = 0; i < size; ++i) {
-      if (i % kPiece == 0) terms.expect_lists(i, weighted);
-      prefetch_row(for_totals, totals, groups[i + lead] * width * sizeof(A), kLines);
-      prefetch_row(for_rows, data, list[i + lead] * terms.stride * sizeof(T), kRowLines);
+    const auto add_edge = [&](int64_t i) JSEGMENT_LAMBDA {
       const int64_t group = groups[i];
       const T* row = data + list[i] * terms.stride;
       A* total = totals + group * width;
@@ -298,6 +312,25 @@ struct Accumulators {
       }
       unrolled<K>([&](int k) JSEGMENT_LAMBDA { store<A, N>(total + at(k), sums[k]); });
       self.tick(ticks, group >> bits);
+    };
+    const int64_t total_bytes = width * sizeof(A), row_bytes = terms.stride * sizeof(T);
+    int64_t i = 0;
+    if constexpr (!kIsHalf<T> && kWeights != Weights::kEachHead && kVectorBytes > 16 &&
+                  kBytes <= kUnrolledRowBytes) {
+      // Hints that come together would hold up those for a stream of rows.
+      const bool in_turns = !terms.consecutive || for_totals == Cache::kNone;
+      for (constexpr int kTurn = 4; in_turns && i + kTurn <= size; i += kTurn) {
+        if (i % kPiece == 0) terms.expect_lists(i, weighted);
+        prefetch_rows<kTurn>(for_totals, totals, groups + i + lead, total_bytes, kLines);
+        prefetch_rows<kTurn>(for_rows, data, list + i + lead, row_bytes, kRowLines);
+        unrolled<kTurn>([&](int k) JSEGMENT_LAMBDA { add_edge(i + k); });
+      }
+    }
+    for (; i < size; ++i) {
+      if (i % kPiece == 0) terms.expect_lists(i, weighted);
+      prefetch_row(for_totals, totals, groups[i + lead] * total_bytes, kLines);
+      prefetch_row(for_rows, data, list[i + lead] * row_bytes, kRowLines);
+      add_edge(i);
     }
   }
 

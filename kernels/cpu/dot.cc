@@ -42,6 +42,12 @@ JSEGMENT_INLINE V fold_together(const V* vectors) {
   }
 }
 
+// Whether a vector's worth of edges is multiplied with no loop, and the products stay in registers.
+template <class T, class Heads, class Lines>
+constexpr bool kUnrollsEdges = false;
+template <int kLines>
+constexpr bool kUnrollsEdges<float, Int<1>, Int<kLines>> = 64 * kLines <= kUnrolledRowBytes;
+
 // The dot products of each edge's table row and segment row. A head has `before` whole vectors of N
 // columns, and a last one that overlaps them and leaves out the lanes that they share. Each count
 // may be a constant.
@@ -63,28 +69,44 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
   const int64_t lead = rows_ahead_of_pair(for_rows, 64 * lines);
   const auto fresh = load<A, N>(Index::from(0).list) >= static_cast<A>((before + 1) * N - span);
 
+  // Gives each head of edge i a vector, whose lanes add up to its dot product.
+  const auto multiply = [&](int64_t i, V*& product) JSEGMENT_LAMBDA {
+    const T* x = reinterpret_cast<const T*>(table + rows[i] * row_bytes);
+    const T* y = reinterpret_cast<const T*>(segments + ids[i] * segment_bytes);
+    repeat(heads, [&](int64_t) JSEGMENT_LAMBDA {
+      const int64_t last = before == 0 ? 0 : span - N;
+      V sum = load<A, N>(x + last) * load<A, N>(y + last);
+      if (before != 0) sum = fresh ? sum : 0;
+      repeat(before, [&](int64_t k) JSEGMENT_LAMBDA {
+        sum = add_product(sum, load<A, N>(x + k * N), load<A, N>(y + k * N));
+      });
+      *product++ = sum;
+      x += span;
+      y += span;
+    });
+  };
+
   V products[kPanel];  // Of M edges.
   for (int64_t first = 0; first < block.size; first += M) {
     prefetch_list(rows + first);
     prefetch_list(ids + first);
     if (!scattered) prefetch(segments, ids[first + kAhead] * segment_bytes, 64 * lines + 1);
+    if constexpr (kUnrollsEdges<T, Heads, Lines>) {
+      if (first + M <= block.size) {
+        prefetch_rows<M>(for_rows, table, rows + first + lead, row_bytes, lines);
+        prefetch_rows<M>(for_ids, segments, ids + first + lead, segment_bytes, lines);
+        V held[M], *product = held;
+        unrolled<M>([&](int k) JSEGMENT_LAMBDA { multiply(first + k, product); });
+        store<A, M>(to, fold_together<M, M>(held));
+        to += M;
+        continue;
+      }
+    }
     V* product = products;
     for (int64_t i = first, end = std::min<int64_t>(block.size, first + M); i < end; ++i) {
       prefetch_row(for_rows, table, rows[i + lead] * row_bytes, lines);
       prefetch_row(for_ids, segments, ids[i + lead] * segment_bytes, lines);
-      const T* x = reinterpret_cast<const T*>(table + rows[i] * row_bytes);
-      const T* y = reinterpret_cast<const T*>(segments + ids[i] * segment_bytes);
-      repeat(heads, [&](int64_t) JSEGMENT_LAMBDA {
-        const int64_t last = before == 0 ? 0 : span - N;
-        V sum = load<A, N>(x + last) * load<A, N>(y + last);
-        if (before != 0) sum = fresh ? sum : 0;
-        repeat(before, [&](int64_t k) JSEGMENT_LAMBDA {
-          sum = add_product(sum, load<A, N>(x + k * N), load<A, N>(y + k * N));
-        });
-        *product++ = sum;
-        x += span;
-        y += span;
-      });
+      multiply(i, product);
     }
     const V* next = products;
     for (; next + M <= product; next += M, to += M) store<A, M>(to, fold_together<M, M>(next));

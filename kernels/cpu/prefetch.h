@@ -29,6 +29,18 @@ JSEGMENT_INLINE void prefetch_row(Cache cache, const void* matrix, int64_t offse
   }
 }
 
+// The same for the next K rows of a list, with one test of the cache for all.
+template <int K, class Count>
+JSEGMENT_INLINE void prefetch_rows(Cache cache, const void* matrix, const int32_t* list,
+                                   int64_t row_bytes, Count lines) {
+  const auto into = [&](Cache known) JSEGMENT_LAMBDA {
+    unrolled<K>([&](int k)
+                    JSEGMENT_LAMBDA { prefetch_row(known, matrix, list[k] * row_bytes, lines); });
+  };
+  if (cache == Cache::kFirst) into(Cache::kFirst);
+  if (kMayPreferSecondCache && cache == Cache::kSecond) into(Cache::kSecond);
+}
+
 // Asks for the line some bytes past an entry of a list, as far as the second cache.
 JSEGMENT_INLINE void prefetch_list(const void* entry, int64_t bytes = kListAhead) {
   prefetch_row(Cache::kSecond, entry, bytes, Int<1>{});

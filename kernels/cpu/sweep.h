@@ -138,6 +138,8 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   const auto* const list = reinterpret_cast<const uint32_t*>(terms.list);
   TileTotals<Combine, T, kWeights, N, K, A> totals(terms, tile);
   const Lookahead<K * N * sizeof(T)> lookahead(terms, data, row_bytes, tile.size() * sizeof(T));
+  constexpr bool kUnrolls =
+      kIsUsual<Combine, T, kWeights> && kVectorBytes > 16 && K * N * sizeof(T) <= kUnrolledRowBytes;
   A* to = sweep.first;
   int64_t i = 0, count = 1;
   const auto add_runs = [&](Hints hints) JSEGMENT_LAMBDA {
@@ -145,11 +147,21 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
     for (int32_t group = terms.groups[0];;) {
       terms.expect_lists(i, kWeights == Weights::kOne, kSweptListAhead);
       const int64_t end = std::min(size, i + kPiece);
-      do {
-        if (__builtin_expect(terms.groups[i] != group || list[i] >= terms.rows, 0)) break;
+      const auto add = [&]() JSEGMENT_LAMBDA {
+        if (__builtin_expect(terms.groups[i] != group || list[i] >= terms.rows, 0)) return false;
         lookahead.expect(hints, list[i + lead] * row_bytes);
         totals.add(reinterpret_cast<const T*>(data + list[i] * row_bytes), terms.weights, i);
-      } while (++i < end);
+        ++i;
+        return true;
+      };
+      if (kUnrolls && end - i == kPiece) {
+        static_assert(kPiece % 4 == 0);
+        while (add() && add() && add() && add() && i < end) {
+        }
+      } else {
+        while (add() && i < end) {
+        }
+      }
       if (i == end && i < size && i - sweep.runs.start[count - 1] < kBlock) {
         totals.end_piece();
       } else if (sweep.has_next_run(terms, i, count, group)) {

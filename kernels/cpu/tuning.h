@@ -93,6 +93,11 @@ constexpr int kScatteredVectors = 12;
 #else
 constexpr int kScatteredVectors = kUnrolledVectors;
 #endif
+// Up to this many bytes in a row, a loop's own branches are a good part of its time. So the usual
+// sums and dot products take several edges in each turn.
+constexpr int kUnrolledRowBytes = 128;
+// Past this many groups, a narrow scatter does better to ask for each total and count early.
+constexpr int64_t kUnrolledGroups = 1 << 17;
 // Narrower heads are weighed in a buffer: a vector has too many of them, or a loop over heads has
 // too little to do in each.
 constexpr int kNarrowestHead = 2, kNarrowestLoopedHead = 8;

@@ -159,6 +159,23 @@ def test_narrow_and_widened_rows_in_each_loop(ordered, segments, dtype):
             assert np.array_equal(result, oracle.reduce("sum", terms, ids, segments).astype(dtype))
 
 
+@pytest.mark.parametrize("segments", [300, 2**17, 2**17 + 1])  # Either side of kUnrolledGroups.
+def test_narrow_rows_that_repeat_as_in_the_gradient_of_sorted_edges(segments):
+    tables = [integers(ROWS, n) for n in (2, 3, 4, 8, 16)]
+    indices, ids = random_ids(1303, ROWS, ordered=True, padding=0.01), random_ids(1303, segments)
+    ids[::5], ids[1::5], weights = 6, segments - 1, integers(1303, seed=2)  # These two end laps.
+
+    def reduce(table):
+        each = functools.partial(jsegment.gather_reduce, table, indices, ids, segments)
+        return each(), each(weights=weights)
+
+    results = jax.jit(lambda tables: [reduce(table) for table in tables])(tables)
+    for table, got in zip(tables, results, strict=True):
+        for result, factors in zip(got, (1, weights), strict=True):
+            terms = table[indices].T * factors * (indices >= 0)
+            assert np.array_equal(result.T, [np.bincount(ids, each, segments) for each in terms])
+
+
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("dtype", [np.float64, jnp.bfloat16, np.float16])
 @pytest.mark.parametrize(("heads", "span"), [(9, 2), (7, 3), (3, 7), (3, 8), (5, 9), (9, 17)])
@@ -178,7 +195,9 @@ def test_vectors_that_span_heads(dtype, heads, span):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, jnp.bfloat16, np.float16])
 def test_dot_products_in_one_pass_and_in_several(dtype):
     # Either side of kLoneHeadVectors with each size of vector, and of the width of a panel.
-    shapes = [(1, span) for span in (2, 3, 5, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1100)]
+    shapes = [
+        (1, span) for span in (2, 3, 5, 16, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1100)
+    ]
     shapes += [(3, 24), (3, 25), (3, 49), (2, 65), (3, 130), (2, 257), (2, 600)]
     indices, ids = random_ids(70, ROWS, seed=1), random_ids(70, ROWS)
 
