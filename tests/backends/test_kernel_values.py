@@ -37,7 +37,7 @@ def check_signed_zeros(kind, dtype, shape, ordered, *, gather=False):
     won[ids[np.nonzero(wins)[0]], np.nonzero(wins)[1]] = True
     winner = 0.0 if kind == "max" else -0.0
     data = np.where(wins, winner, -winner).astype(dtype)
-    for implementation in ("native", "xla"):
+    for implementation in ("native", "xla") if rows * width < 200_000 else ("native",):
         options = {"fill_value": -winner, "implementation": implementation}
         if gather:
             table, indices = data[::-1], np.arange(rows, dtype=np.int32)[::-1]

@@ -99,7 +99,10 @@ def test_without_kernels_xla_serves_accurately(monkeypatch):
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to choose the cores")
 @pytest.mark.once
 def test_bits_do_not_depend_on_the_threads():
-    runs = [run_python("-m", "tests.backends.digest", threads).split() for threads in (1, 2, 7)]
+    runs = [
+        run_python("-m", "tests.backends.digest", n, JAX_DISABLE_MOST_OPTIMIZATIONS="1").split()
+        for n in (1, 2, 7)
+    ]
     assert [int(seen) for _, seen in runs] == [1, 2, 7]
     assert len({digest for digest, _ in runs}) == 1
 
