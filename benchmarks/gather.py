@@ -115,6 +115,8 @@ def other_cases() -> Iterator[Case]:
             yield trained()
         yield trained(ordered=False)
         yield trained(ordered=False, prepared=True)
+    for width in (16, 32):  # Totals beyond the cache.
+        yield case("2M → 170k", width, heads=1, ordered=False)
     graph = functools.partial(case, "1M → 50k", 64)
     yield case("1M → 50k power-law", 64, gradient=True)
     yield graph(heads=4, gradient=True)
