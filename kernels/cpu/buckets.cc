@@ -18,7 +18,8 @@ bool packs(const Job& job, int bits) {
 
 // Up to kMostBuckets, more buckets cost less than another word in each record.
 int choose_bits(const Job& job) {
-  const int64_t wanted = std::max(kFewestBuckets, job.edges / kBucketEdges);
+  const int64_t wanted =
+      std::max(kFewestBuckets, std::min(job.edges / kBucketEdges, job.groups() / kBucketGroups));
   int bits = 1;
   while (parts_of(job.groups(), int64_t{1} << bits) > kMostBuckets) ++bits;
   while (job.groups() >> (bits + 1) >= wanted && packs(job, bits + 1) == packs(job, bits)) ++bits;

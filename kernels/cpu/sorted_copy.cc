@@ -22,7 +22,7 @@ bool carries_weight(const Job& job) {
 // The job's own sort, or null if it has none or its lists are too long to read in that order.
 const int32_t* known_sort(const Job& job) {
   const Array& sort = job[job.by_ids() ? kIdsOrder : kIndicesOrder];
-  const bool cached = job.edges * (1 + carries_weight(job)) <= kCachedEntries;
+  const bool cached = job.edges * (1 + carries_weight(job)) <= kCachedEdges;
   return sort && sort.type == Type::kS32 && cached ? sort.as<int32_t>() : nullptr;
 }
 
@@ -86,11 +86,18 @@ void copy_groups(const Order order, Range range, const int32_t* from, int32_t* t
 
 // The width from which a copy pays, with one weight at most.
 int64_t narrowest(const Job& job) {
+  constexpr int64_t kNever = INT32_MAX;
+  const int64_t totals = job.groups() * job.width;
   const bool near = job[kIndices] && starts_near(job, job.by_ids() ? kIndices : kIds);
   const SortThreshold& rule = !job[kIndices] ? kSortStreamed : near ? kSortNear : kSortGathered;
-  const int64_t totals = job.groups() * job.width;
-  if (totals > rule.far_totals) return rule.far_width;
-  return known_sort(job) || totals > rule.cached_totals ? rule.width : rule.cached_width;
+  const bool far = totals > rule.far_totals;
+  if (job.edges < kRunToCopy * job.groups() + kBlock) return far ? 2 * rule.far_width : kNever;
+  if (totals <= rule.fewest_totals && !(job[kIndices] && known_sort(job))) return kNever;
+  const bool many = job.edges > kCachedEdges;
+  if (many && !job[kIndices]) return kWidthToSort;
+  if (far) return rule.far_width;
+  const bool sooner = known_sort(job) || totals > rule.cached_totals;
+  return std::min(kWidthToSort, (sooner ? rule.width : rule.cached_width) * (many ? 2 : 1));
 }
 
 }  // namespace
@@ -99,10 +106,8 @@ bool SortedCopy::pays(const Job& job) {
   const bool numbers_edges = job.factor == Factor::kFirst || job.factor == Factor::kPosition;
   if (numbers_edges || job.width < kNarrow || job.edges < kRunToCopy / 2 * job.groups() + kBlock)
     return false;
-  if (!job[kIndices] && job.groups() * job.width <= kStreamedTotals) return false;
   const int64_t weights = weight_bytes(job) > 4 ? weight_bytes(job) : 0;
-  const int64_t factor = job.edges < kRunToCopy * job.groups() ? 2 : 1;
-  return job.width >= factor * narrowest(job) * (kCopiedBytes + weights) / kCopiedBytes;
+  return job.width * kCopiedBytes >= narrowest(job) * (kCopiedBytes + weights);
 }
 
 SortedCopy::SortedCopy(const Job& job, int64_t result_bytes, Pool& pool) : job_(job) {

@@ -159,34 +159,36 @@ constexpr int64_t kDirectRun = 2;
 // ---- Buckets
 
 // A sort's bucket has about this many edges, so that they and their sorted lists fit in the second
-// cache. With few buckets, an edge would often wait for the last one's place. With many, their
-// places would leave the first cache.
-constexpr int64_t kBucketEdges = 1 << 13, kFewestBuckets = 64, kMostBuckets = 1024;
+// cache. With few buckets, or few groups in one, an edge would often wait for the last one's place.
+// With many, their places would leave the first cache.
+constexpr int64_t kBucketEdges = 1 << 13, kBucketGroups = 128, kFewestBuckets = 64,
+                  kMostBuckets = 1024;
 // A batch's lists stay in the second cache, unless each bucket would get too short a share of them.
 constexpr int64_t kFewestBatchEdges = 1 << 14, kShareEdges = 256;
 
 // ---- Sorted copies
 
 // The widths from which a sort and a sorted reduction cost less than a scatter, whose cost grows as
-// its totals leave the caches. With cached totals it takes more, unless the sort is known.
+// its totals leave the caches. With cached totals it takes more, and with the fewest it never pays,
+// unless a gather's sort is known.
 struct SortThreshold {
-  int64_t cached_totals, cached_width, width, far_totals, far_width;
+  int64_t fewest_totals, cached_totals, cached_width, width, far_totals, far_width;
 };
 // A scatter waits for its rows as well as its totals, unless they are read in turn, or the other
 // end is in order and keeps to a few.
-constexpr SortThreshold kSortGathered{1 << 19, 64, 32, 1 << 21, 16};
-constexpr SortThreshold kSortStreamed{1 << 20, 96, 32, 1 << 21, 16};
-constexpr SortThreshold kSortNear{1 << 22, 80, 64, 1 << 22, 32};
-// Rows that are read in turn are never sorted for so few totals.
-constexpr int64_t kStreamedTotals = 1 << 19;
-// With fewer edges for each group, a scatter meets each total seldom, and a sort takes twice the
-// width to pay. With under half as many it never does.
+constexpr SortThreshold kSortGathered{1 << 17, 1 << 19, 64, 32, 1 << 21, 16};
+constexpr SortThreshold kSortStreamed{1 << 19, 1 << 21, 96, 48, 1 << 22, 32};
+constexpr SortThreshold kSortNear{1 << 18, 1 << 22, 80, 64, 1 << 22, 32};
+// Past so many edges, or half as many with a weight, lists leave the last cache, and to sort again
+// is quicker than to follow a known sort. Past so many, a sort also takes twice the width unless
+// its totals are far, but at most kWidthToSort. It always takes that for rows that were read in
+// turn.
+constexpr int64_t kCachedEdges = 1 << 21, kWidthToSort = 96;
+// With fewer edges for each group, a scatter meets each total seldom. A sort then pays only for far
+// totals, at twice the width, and never with under half as many edges.
 constexpr int64_t kRunToCopy = 4;
 // An edge's several weights are found after the sort. So many bytes of them cost as much as it did.
 constexpr int64_t kCopiedBytes = 8;
-// A known sort is followed while the lists that it reads stay in the last cache. Past so many
-// entries, to sort again is quicker.
-constexpr int64_t kCachedEntries = 1 << 21;
 // Dot products are taken in order from rows of this many bytes, or half as many if the two tables
 // are beyond the last cache.
 constexpr int64_t kDotRowBytes = 512, kFarDotBytes = 16 << 20;

@@ -13,10 +13,16 @@ from tests import oracle
 from tests.support import KERNELS, assert_close, integers, random_ids
 
 pytestmark = [KERNELS, pytest.mark.once]
+# Groups whose totals are enough to be sorted from 64 columns on, and enough edges for them.
+SIZE, COUNT = 2100, 9500
 
 
 def edges(count, size):
-    return [random_ids(count, size, seed=seed, padding=0.05) for seed in (0, 1)]
+    ends = [random_ids(count, size, seed=seed, padding=0.05) for seed in (0, 1)]
+    for end in ends:
+        end[0] = size - 1  # So that neither starts like a sorted one.
+    ends[0][1023] = ends[1][1023] = 0
+    return ends
 
 
 def check(indices, ids, size, row, heads=(), *, prepared, op="sum", ties="split", dtype=np.float32):
@@ -52,34 +58,42 @@ def check_columns(indices, ids, rows, size, width, *, weighted=False, prepared=F
     ("prepared", "width"), [(True, 31), (True, 32), (False, 63), (False, 64), (False, 620)]
 )
 def test_each_width(prepared, width):
-    indices, ids = edges(1500, 50)
-    indices[0] = ids[0] = 49  # So neither end starts like a sorted one.
-    check(indices, ids, 50, (width,), prepared=prepared)
+    size = 300 if prepared or width > 512 else SIZE
+    check(*edges(4 * size + 1024, size), size, (width,), prepared=prepared)
 
 
 @pytest.mark.parametrize(("prepared", "width"), [(True, 63), (True, 64), (False, 79), (False, 80)])
 def test_the_gradient_of_sorted_edges(prepared, width):
-    indices, ids = edges(1500, 50)
-    check(indices, np.sort(ids), 50, (width,), prepared=prepared)
+    size = 50 if prepared else 3400
+    indices, ids = edges(4 * size + 1024, size)
+    check(indices, np.sort(ids), size, (width,), prepared=prepared)
 
 
-@pytest.mark.parametrize("prepared", [False, True])
-@pytest.mark.parametrize(("count", "size"), [(1123, 50), (1124, 50), (3000, 900), (40_000, 3)])
+# Both sides of kRunToCopy, and of the fewest totals to sort for.
+@pytest.mark.parametrize(
+    ("count", "size", "prepared"),
+    [
+        (1223, 50, True),
+        (1224, 50, True),
+        (40_000, 3, True),
+        (9300, 2048, False),
+        (9300, 2049, False),
+    ],
+)
 def test_short_runs_and_long_ones(prepared, count, size):
-    check(*edges(count, size), size, (128,), prepared=prepared)
+    check(*edges(count, size), size, (64,), prepared=prepared)
 
 
-@pytest.mark.parametrize("prepared", [False, True])
-def test_several_groups_between_two_falls_of_the_sort(prepared):
+def test_several_groups_between_two_falls_of_the_sort():
     indices, ids = (np.roll(np.sort(each), 700) for each in edges(3000, 200))
-    check(indices, ids, 200, (96,), prepared=prepared)
+    check(indices, ids, 200, (96,), prepared=True)
 
 
 @pytest.mark.parametrize("live", [0, 2])
 def test_nearly_all_padding(live):
-    indices, ids = np.full(1500, -1), random_ids(1500, 3)
+    indices, ids = np.full(COUNT, -1), random_ids(COUNT, 3)
     indices[:live], ids[:2] = [2, 1][:live], [2, 1]
-    check(indices, ids, 3, (96,), prepared=False)
+    check(indices, ids, SIZE, (128,), prepared=False)
 
 
 @pytest.mark.lenient
@@ -91,30 +105,30 @@ def test_nearly_all_padding(live):
         (3, 40, np.float16),
         (4, 47, np.float32),  # Too many to copy.
         (4, 48, np.float32),
-        (9, 40, np.float32),
     ],
 )
 def test_weights_of_each_size(heads, span, dtype):
-    check(*edges(1500, 50), 50, (heads, span), (heads,), prepared=False, dtype=dtype)
+    check(*edges(COUNT, SIZE), SIZE, (heads, span), (heads,), prepared=False, dtype=dtype)
 
 
 @pytest.mark.parametrize("prepared", [False, True])
 @pytest.mark.parametrize(("op", "ties"), [("mean", "split"), ("max", "split"), ("max", "first")])
 def test_counts_and_ties(op, ties, prepared):
-    check(*edges(1500, 50), 50, (128,), prepared=prepared, op=op, ties=ties)
+    size = 50 if prepared else 1100
+    check(*edges(4 * size + 1024, size), size, (128,), prepared=prepared, op=op, ties=ties)
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.int64])
+@pytest.mark.parametrize("dtype", [np.int16, np.uint32, np.int64])
 def test_ids_of_each_size(dtype):
-    check(*(each.astype(dtype) for each in edges(1500, 50)), 50, (96,), prepared=False)
+    check(*(each.astype(dtype) for each in edges(COUNT, SIZE)), SIZE, (64,), prepared=False)
 
 
 @pytest.mark.parametrize("prepared", [False, True])
 @pytest.mark.parametrize("width", [512, 511])
 @pytest.mark.parametrize("kind", ["sum", "max"])
 def test_rows_with_no_indices(kind, width, prepared):
-    size = 1026  # Both sides of kStreamedTotals.
+    size = 1026  # Both sides of kSortStreamed's fewest totals.
     ids, data = random_ids(5200, size, padding=0.05), integers(5200, width)
     given = Segments.from_ids(ids, size) if prepared else ids
     got = getattr(jsegment, f"unsorted_segment_{kind}")(data, given, size, fill_value=7)
@@ -124,8 +138,8 @@ def test_rows_with_no_indices(kind, width, prepared):
 @pytest.mark.parametrize("more", [0, 1])
 @pytest.mark.parametrize(("count", "weighted"), [(2**21, False), (2**20, True)])
 def test_both_sides_of_the_longest_sort_to_follow(count, weighted, more):
-    indices, ids = random_ids(count + more, 50), random_ids(count + more, 9, seed=1)
-    check_columns(indices, ids, 50, 9, 32, weighted=weighted, prepared=True)
+    indices, ids = random_ids(count + more, 50), random_ids(count + more, SIZE, seed=1)
+    check_columns(indices, ids, 50, SIZE, 64, weighted=weighted, prepared=True)
 
 
 # Both sides of kSortGathered's totals.
@@ -135,6 +149,23 @@ def test_both_sides_of_the_longest_sort_to_follow(count, weighted, more):
 def test_far_totals_and_rows_in_no_order(size, width):
     count = 4 * size + 1024
     check_columns(random_ids(count, size), random_ids(count, size, seed=1), size, size, width)
+
+
+@pytest.mark.parametrize("more", [1023, 1024])
+def test_both_sides_of_the_fewest_edges_for_far_totals(more):
+    size = 2**16 + 1
+    indices, ids = (random_ids(2 * size + more, size, seed=seed) for seed in (0, 1))
+    check_columns(indices, ids, size, size, 32)
+
+
+# Both sides of kSortStreamed's totals, and of kCachedEdges.
+@pytest.mark.parametrize(
+    ("count", "size"), [(2**20, 2**17), (2**21, 2**17 + 1), (2**21 + 1, 2**17 + 1)]
+)
+def test_far_totals_of_rows_with_no_indices(count, size):
+    ids, column = random_ids(count, size), integers(count, 1, dtype=jnp.bfloat16)
+    got = jsegment.unsorted_segment_sum(jnp.broadcast_to(column, (count, 32)), ids, size)
+    assert (np.bincount(ids, column[:, 0].astype(float), size) == np.asarray(got, float).T).all()
 
 
 # Both sides of kSortNear's totals.
