@@ -288,9 +288,10 @@ struct Accumulators {
     // Sorted ids come back to one row, and need no hint.
     const bool repeats = !terms.consecutive && is_near(list, size);
     const int64_t reach = self.groups + (terms.consecutive || repeats ? 0 : terms.rows);
-    const Cache for_totals = cache_for_gather(reach * width * sizeof(A), kBytes);
+    const int early = rows_ahead_of_pair(reach * width * sizeof(A), kBytes);
+    const int64_t lead = early ? early : kAhead / 2;  // A stream is asked for in any case.
+    const Cache for_totals = cache_for(early);
     const Cache for_rows = terms.consecutive ? Cache::kFirst : repeats ? Cache::kNone : for_totals;
-    const int64_t lead = rows_ahead_of_pair(for_totals, kBytes);
     const auto at = [width](int k) JSEGMENT_LAMBDA { return k < K - 1 ? k * N : width - N; };
     const bool weighted = kWeights == Weights::kOne && (!kIsHalf<T> || terms.weights);
     HeadWeights<A, K> weights;

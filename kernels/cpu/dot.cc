@@ -64,9 +64,9 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
   // Sorted ids come back to one row, and need only a hint now and then.
   const bool scattered = !is_near(ids, block.size);
   const int64_t reach = (job[kIndices] ? job.table_rows : job.edges) + scattered * job.num_segments;
-  const Cache for_rows = cache_for_gather(reach * row_bytes, 64 * lines);
+  const int64_t lead = rows_ahead_of_pair(reach * row_bytes, 64 * lines);
+  const Cache for_rows = cache_for(lead);
   const Cache for_ids = scattered ? for_rows : Cache::kNone;
-  const int64_t lead = rows_ahead_of_pair(for_rows, 64 * lines);
   const auto fresh = load<A, N>(Index::from(0).list) >= static_cast<A>((before + 1) * N - span);
 
   // Gives each head of edge i a vector, whose lanes add up to its dot product.

@@ -10,12 +10,14 @@ namespace jsegment {
 namespace {
 
 alignas(64) constexpr auto kIota = [] {
-  std::array<int32_t, kBlock + kAhead> iota{};
+  std::array<int32_t, kBlock + kListSlack> iota{};
   for (size_t i = 0; i < iota.size(); ++i) iota[i] = i;
   return iota;
 }();
 
-void pad(int32_t* list, int size) { std::fill_n(list + size, kAhead, size ? list[size - 1] : 0); }
+void pad(int32_t* list, int size) {
+  std::fill_n(list + size, kListSlack, size ? list[size - 1] : 0);
+}
 
 template <class T>
 void narrow(const Array& array, int64_t first, int size, int32_t* to) {
@@ -26,7 +28,7 @@ void narrow(const Array& array, int64_t first, int size, int32_t* to) {
 
 // Some entries of a vector of `length` integers as int32: in place where they can be, else in `to`.
 const int32_t* read_list(const Array& array, int64_t first, int size, int64_t length, int32_t* to) {
-  if (array.type == Type::kS32 && first + size + kAhead <= length)
+  if (array.type == Type::kS32 && first + size + kListSlack <= length)
     return array.as<int32_t>() + first;
   switch (array.type) {
     case Type::kS8: narrow<int8_t>(array, first, size, to); break;
@@ -107,7 +109,7 @@ Block EdgeReader::read_unchecked(int64_t position, int64_t end) const {
   const Index edge = Index::from(position);
   if (ids.type != Type::kS32 || (indices && indices.type != Type::kS32))
     return {0, edge, edge, edge};
-  const int64_t readable = job_.edges - kAhead - position;
+  const int64_t readable = job_.edges - kListSlack - position;
   const int size = end - position <= readable ? end - position : readable / kBlock * kBlock;
   return {size, edge, indices ? Index::of(indices.as<int32_t>() + position) : edge,
           Index::of(ids.as<int32_t>() + position)};

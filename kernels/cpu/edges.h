@@ -77,7 +77,8 @@ class EdgeReader {
  private:
   const Job& job_;
   Range segments_, rows_;
-  alignas(64) int32_t edge_[kBlock + kAhead], row_[kBlock + kAhead], segment_[kBlock + kAhead];
+  alignas(64) int32_t edge_[kBlock + kListSlack], row_[kBlock + kListSlack],
+      segment_[kBlock + kListSlack];
 };
 
 // The runs of equal values in a list.

@@ -12,6 +12,7 @@ namespace jsegment {
 // How a row is prefetched.
 struct Hints {
   Cache cache;
+  int lead;        // How many rows early.
   bool straddles;  // Whether it can reach into one more line, which is too far away to wait for.
 };
 
@@ -33,12 +34,10 @@ class Lookahead {
   template <class Combine, class A, class Body>
   JSEGMENT_INLINE void with_hints(const Body& body) const {
     if constexpr (std::is_same_v<Combine, Sum> && std::is_same_v<A, float> && kVectorBytes > 16) {
-      if (hints_.cache == Cache::kNone) return body(Hints{Cache::kNone, false});
-      const auto into = [&](Cache cache) JSEGMENT_LAMBDA {
-        kBytes > 16 && hints_.straddles ? body(Hints{cache, true}) : body(Hints{cache, false});
-      };
-      if (kMayPreferSecondCache && hints_.cache == Cache::kSecond) return into(Cache::kSecond);
-      into(Cache::kFirst);
+      if (hints_.cache == Cache::kNone) return body(Hints{Cache::kNone, 0, false});
+      const int lead = waits_for_many_lines() ? hints_.lead : kAhead / 2;
+      if (kBytes > 16 && hints_.straddles) return body(Hints{Cache::kFirst, lead, true});
+      body(Hints{Cache::kFirst, lead, false});
     } else {
       body(hints_);
     }
@@ -56,16 +55,16 @@ class Lookahead {
   static constexpr int kLines = (kBytes + 63) / 64;
 
   static JSEGMENT_INLINE Hints for_stream() {
-    return {kBytes < kStreamedRowBytes ? Cache::kFirst : Cache::kNone, false};
+    return {kBytes < kStreamedRowBytes ? Cache::kFirst : Cache::kNone, kAhead / 2, false};
   }
 
   static JSEGMENT_INLINE Hints for_table(const char* data, int64_t rows, int64_t row_bytes,
                                          int64_t bytes) {
-    const Cache cache = cache_for_gather(rows * row_bytes, kBytes);
+    const int lead = rows_ahead_in(rows * row_bytes, kBytes);
     const uintptr_t offsets = row_bytes | reinterpret_cast<uintptr_t>(data) | 64;
     const int64_t worst_offset = 64 - (offsets & -offsets);
-    const bool far = cache == Cache::kSecond || rows * row_bytes > kFarTableBytes;
-    return {cache, kBytes > 16 && far && worst_offset + bytes > 64 * kLines};
+    const bool far = rows * row_bytes > kFarTableBytes;
+    return {cache_for(lead), lead, kBytes > 16 && far && worst_offset + bytes > 64 * kLines};
   }
 
   const Hints hints_;

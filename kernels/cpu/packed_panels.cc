@@ -1,5 +1,7 @@
 #include "cpu/packed_panels.h"
 
+#include <vector>
+
 #include "cpu/memory.h"
 #include "cpu/panel.h"
 
@@ -19,6 +21,19 @@ void copy_rows(const Array& from, const Array& to, Range rows, int64_t bytes) {
   }
 }
 
+// The share of an operand's rows that a stretch of half as many edges meets.
+double spread(const Job& job, Role role, int64_t rows) {
+  std::vector<uint8_t> met(rows);
+  EdgeReader reader(job);
+  const int64_t begin = job.edges / 4, end = begin + rows / 2;
+  for (int64_t position = begin; position < end; position += kBlock) {
+    const Block block = reader.read(position, end);
+    const Index list = role == kTable ? block.row : block.segment;
+    for (int i = 0; i < block.size; ++i) met[list[i]] = 1;
+  }
+  return std::count(met.begin(), met.end(), 1) / static_cast<double>(rows);
+}
+
 }  // namespace
 
 PackedPanels::PackedPanels(const Job& job)
@@ -36,7 +51,7 @@ PackedPanels::PackedPanels(const Job& job)
   const bool has_heads =
       (job[kWeights] || job.slot == Slot::kWeights) && job.head_width < job.width;
   unit_ = !has_heads ? kLine / element : job.head_width % usual ? job.head_width : usual;
-  if (unit_ > 2 * usual) return;
+  if (unit_ > 2 * usual || spread(job, role_, rows_) < kPackedSpread) return;
   // A few columns more cost less than another pass.
   const int64_t columns = std::max<int64_t>(1, usual / unit_) * unit_;
   count_ = (job.width + columns / 2) / columns;

@@ -16,6 +16,11 @@ JSEGMENT_INLINE void prefetch(const void* base, int64_t offset, int64_t bytes) {
   }
 }
 
+enum class Cache { kNone, kFirst, kSecond };
+
+// Where rows go that are asked for so many early.
+constexpr Cache cache_for(int lead) { return lead ? Cache::kFirst : Cache::kNone; }
+
 // Asks for `lines` cache lines, from the start of a row of a matrix on.
 template <class Count>
 JSEGMENT_INLINE void prefetch_row(Cache cache, const void* matrix, int64_t offset, Count lines) {
@@ -29,16 +34,14 @@ JSEGMENT_INLINE void prefetch_row(Cache cache, const void* matrix, int64_t offse
   }
 }
 
-// The same for the next K rows of a list, with one test of the cache for all.
+// The same for the next K rows of a list, into the first cache or none, with one test for all.
 template <int K, class Count>
 JSEGMENT_INLINE void prefetch_rows(Cache cache, const void* matrix, const int32_t* list,
                                    int64_t row_bytes, Count lines) {
-  const auto into = [&](Cache known) JSEGMENT_LAMBDA {
-    unrolled<K>([&](int k)
-                    JSEGMENT_LAMBDA { prefetch_row(known, matrix, list[k] * row_bytes, lines); });
-  };
-  if (cache == Cache::kFirst) into(Cache::kFirst);
-  if (kMayPreferSecondCache && cache == Cache::kSecond) into(Cache::kSecond);
+  if (cache == Cache::kNone) return;
+  unrolled<K>([&](int k) JSEGMENT_LAMBDA {
+    prefetch_row(Cache::kFirst, matrix, list[k] * row_bytes, lines);
+  });
 }
 
 // Asks for the line some bytes past an entry of a list, as far as the second cache.

@@ -62,8 +62,9 @@ int64_t first_group(const Job& job, EdgeReader& reader, Range edges) {
 template <class Combine, class A>
 bool reduce_chunks(const Job& job, Pool& pool) {
   const int64_t width = job.width, groups = job.groups();
+  const int64_t cost = width + (job[kIndices] ? kGatherCost : 0);
   const int64_t task_edges =
-      kTaskElements / width * job.edges / (job.edges + groups / kGroupsPerEdge);
+      kTaskElements / cost * job.edges / (job.edges + groups / kGroupsPerEdge);
   const int64_t step = std::max(
       {kFewestChunkEdges, task_edges / kPiece * kPiece, job.edges / kMostChunks / kBlock * kBlock});
 

@@ -143,13 +143,13 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   A* to = sweep.first;
   int64_t i = 0, count = 1;
   const auto add_runs = [&](Hints hints) JSEGMENT_LAMBDA {
-    const int lead = rows_ahead_in(hints.cache);
+    const uint32_t* const later = list + hints.lead;
     for (int32_t group = terms.groups[0];;) {
       terms.expect_lists(i, kWeights == Weights::kOne, kSweptListAhead);
       const int64_t end = std::min(size, i + kPiece);
       const auto add = [&]() JSEGMENT_LAMBDA {
         if (__builtin_expect(terms.groups[i] != group || list[i] >= terms.rows, 0)) return false;
-        lookahead.expect(hints, list[i + lead] * row_bytes);
+        lookahead.expect(hints, later[i] * row_bytes);
         totals.add(reinterpret_cast<const T*>(data + list[i] * row_bytes), terms.weights, i);
         ++i;
         return true;

@@ -2,6 +2,7 @@
 // alone, so that the bits do not depend on the threads.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace jsegment {
@@ -32,6 +33,7 @@ constexpr int64_t kStreamAhead = 4096;
 constexpr int64_t kListAhead = 4 * kBlock + 512;
 // Entries past the end of a list that may be read. As many rows cover the latency of memory.
 constexpr int kAhead = 32;
+constexpr int kListSlack = 64;       // The same for the lists of an EdgeReader, which sweeps read.
 constexpr int kFewestRowsAhead = 4;  // However wide they are.
 // The processor follows a stream of rows this long better than it follows so many hints.
 constexpr int kStreamedRowBytes = 256;
@@ -42,34 +44,33 @@ constexpr int kHintedTotalBytes = 256, kTotalsAhead = 8;
 // A table this small is read from the second cache, whose latency the processor hides by itself.
 constexpr int64_t kCachedTableBytes = 1 << 19;
 
-// Rows of a larger table are prefetched into the first cache. On an EPYC with AVX-512, those past
-// kFarTableBytes go only as far as the second, which can wait for many more lines at once. On a
-// Xeon and on an older EPYC, that was up to a third slower.
+// Rows of a larger table are prefetched into the first cache, which an EPYC with AVX-512 lets wait
+// for many more lines at once than an older one or a Xeon does. To stop at the second cache was up
+// to half as slow again.
 #ifdef __AVX512F__
-constexpr bool kMayPreferSecondCache = true;
-inline bool prefers_second_cache() { return !__builtin_cpu_is("intel"); }
+inline bool waits_for_many_lines() { return !__builtin_cpu_is("intel"); }
+constexpr int64_t kSweptListAhead = kListAhead;
 #else
-constexpr bool kMayPreferSecondCache = false;
-inline bool prefers_second_cache() { return false; }
-#endif
+constexpr bool waits_for_many_lines() { return false; }
 // A sweep reads its lists only once, and rows soon push an early line out of the first cache.
-constexpr int64_t kSweptListAhead = kMayPreferSecondCache ? kListAhead : 1024;
-constexpr int64_t kFarTableBytes = 3 << 20;
-enum class Cache { kNone, kFirst, kSecond };
-// A sweep asks for rows this far ahead. The first cache can wait for fewer lines at once.
-constexpr int rows_ahead_in(Cache cache) { return cache == Cache::kSecond ? kAhead : kAhead / 2; }
-// A dot product or a scatter may wait for two rows at each edge, so it asks for wide ones later.
-constexpr int rows_ahead_of_pair(Cache cache, int64_t bytes) {
-  return rows_ahead_in(cache) / (bytes <= 512 ? 1 : 2);
+constexpr int64_t kSweptListAhead = 1024;
+#endif
+// Past the first size, a row's last line is worth a hint of its own. Past the second, rows often
+// come from memory, or miss the TLB.
+constexpr int64_t kFarTableBytes = 3 << 20, kRemoteTableBytes = 8 << 20;
+
+// How many rows early a loop asks for those of a table, or 0 if it need not.
+inline int rows_ahead_in(int64_t table_bytes, int row_bytes) {
+  if (!waits_for_many_lines()) return table_bytes <= kCachedTableBytes ? 0 : kAhead / 2;
+  // That processor looks far enough ahead by itself in a loop over the narrowest rows.
+  if (table_bytes <= (row_bytes <= 32 ? 4 : 1) * kCachedTableBytes) return 0;
+  const int bytes = table_bytes <= kRemoteTableBytes ? 4096 : 8192;
+  return std::clamp(bytes / row_bytes, kAhead / 2, kListSlack);
 }
-inline Cache cache_for_gather(int64_t table_bytes, int row_bytes) {
-  if (!prefers_second_cache())
-    return table_bytes <= kCachedTableBytes ? Cache::kNone : Cache::kFirst;
-  // The processor looks far enough ahead by itself in a loop over single lines.
-  const int64_t near = row_bytes <= 64 ? 4 * kCachedTableBytes : kCachedTableBytes;
-  return table_bytes <= near                               ? Cache::kNone
-         : table_bytes <= kFarTableBytes && row_bytes > 64 ? Cache::kFirst
-                                                           : Cache::kSecond;
+// A dot product or a scatter may wait for two rows at each edge, so it asks later.
+inline int rows_ahead_of_pair(int64_t table_bytes, int row_bytes) {
+  const int rows = std::min(rows_ahead_in(table_bytes, row_bytes), kAhead);
+  return row_bytes <= 512 || waits_for_many_lines() ? rows : rows / 2;
 }
 
 // ---- Registers
@@ -119,6 +120,8 @@ constexpr int64_t kProductRows = 80 * kTileRows;
 
 // Elements that are worth a task of their own: some tens of microseconds, which a wake-up costs.
 constexpr int64_t kTaskElements = 1 << 16;
+// What an edge costs besides its elements, if its row is gathered.
+constexpr int64_t kGatherCost = 3;
 // What a job costs before its first element, in elements.
 constexpr int64_t kJobOverhead = 256;
 // Jobs this large are split among the threads, unless each thread can have kJobsPerThread whole.
@@ -206,10 +209,19 @@ struct PackThreshold {
   int64_t table_bytes, reads;
 };
 constexpr PackThreshold kPackThresholds[] = {{40 << 20, 8}, {22 << 20, 16}, {8 << 20, 64}};
+// Edges that favour a few rows, or those near each other, find them in the cache as it is, and
+// panels took up to twice as long. So a stretch of half as many edges as there are rows must meet
+// this share of the rows. Uniform edges meet 0.39, and those of a power law 0.16.
+constexpr double kPackedSpread = 0.2;
 // The bytes of a panel's row, or 0 if none would stay in the last cache. Each panel reads the lists
 // again, so they are narrow only where they must be.
+#ifdef __AVX512F__
+constexpr int64_t kWidelyPackedRows = 1 << 16;
+#else
+constexpr int64_t kWidelyPackedRows = 1 << 15;
+#endif
 constexpr int64_t packed_row_bytes(int64_t rows) {
-  return rows <= 1 << 15 ? 256 : rows <= 1 << 17 ? 128 : 0;
+  return rows <= kWidelyPackedRows ? 256 : rows <= 1 << 17 ? 128 : 0;
 }
 
 // ---- Scattered edges

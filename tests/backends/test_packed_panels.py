@@ -47,12 +47,20 @@ def check(indices, ids, *, rows=ROWS, heads=(), span=512, op="sum", dtype=np.flo
         (2**15, 177, 16),
         (2**15 + 1, 177, 16),
         (20_480, 512, 8),
+        (2**16, 161, 8),
+        (2**16 + 1, 161, 8),
         (2**17, 81, 8),
         (2**17 + 1, 81, 8),
     ],
 )
 def test_each_threshold(rows, span, reads):
     check(*graph(rows, rows * reads), rows=rows, span=span)
+
+
+@pytest.mark.parametrize("used", [800, 1000])  # Both sides of kPackedSpread.
+def test_edges_that_keep_to_a_few_rows(used):
+    indices, ids = graph()
+    check(indices % used, ids)
 
 
 @pytest.mark.parametrize(("heads", "span"), [(16, 32), (5, 100), (2, 256), (2, 250), (1, 700)])
