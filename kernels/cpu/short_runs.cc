@@ -17,14 +17,14 @@ void add_rows(const Terms<A>& given, const Range edges, const int64_t width, A* 
   const Terms<A> terms = given;  // No store can change a local.
   const char* const data = static_cast<const char*>(terms.data);
   const int64_t row_bytes = terms.stride * sizeof(A), first = terms.groups[edges.begin];
-  const Lookahead<K * N * sizeof(A)> lookahead(terms, data, row_bytes, width * sizeof(A));
+  const Lookahead<K * N * sizeof(A), N * sizeof(A)> lookahead(terms, data, row_bytes, width * sizeof(A));
   const auto at = [=](int k) JSEGMENT_LAMBDA { return k && k == K - 1 ? width - N : k * N; };
   V totals[K]{};
   lookahead.template with_hints<Sum, A>([&](Hints hints) JSEGMENT_LAMBDA {
     const int32_t* const later = terms.list + hints.lead;
     Ids previous{};
     for (int64_t i = edges.begin; i < edges.end; ++i) {
-      lookahead.expect(hints, later[i] * row_bytes);
+      lookahead.expect(hints, data, later[i] * row_bytes);
       const A* row = reinterpret_cast<const A*>(data + terms.list[i] * row_bytes);
       A* total = to + (terms.groups[i] - first) * width;
       const Ids group = splat<Ids>(terms.groups[i]);

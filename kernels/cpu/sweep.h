@@ -137,7 +137,8 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   const int64_t row_bytes = terms.stride * sizeof(T), size = terms.size;
   const auto* const list = reinterpret_cast<const uint32_t*>(terms.list);
   TileTotals<Combine, T, kWeights, N, K, A> totals(terms, tile);
-  const Lookahead<K * N * sizeof(T)> lookahead(terms, data, row_bytes, tile.size() * sizeof(T));
+  constexpr int kSpare = (K > 2 ? kVectorStep<Combine, T, kWeights> : 1) * N * sizeof(T);
+  const Lookahead<K * N * sizeof(T), kSpare> lookahead(terms, data, row_bytes, tile.size() * sizeof(T));
   constexpr bool kUnrolls =
       kIsUsual<Combine, T, kWeights> && kVectorBytes > 16 && K * N * sizeof(T) <= kUnrolledRowBytes;
   A* to = sweep.first;
@@ -149,7 +150,7 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
       const int64_t end = std::min(size, i + kPiece);
       const auto add = [&]() JSEGMENT_LAMBDA {
         if (__builtin_expect(terms.groups[i] != group || list[i] >= terms.rows, 0)) return false;
-        lookahead.expect(hints, later[i] * row_bytes);
+        lookahead.expect(hints, data, later[i] * row_bytes);
         totals.add(reinterpret_cast<const T*>(data + list[i] * row_bytes), terms.weights, i);
         ++i;
         return true;
