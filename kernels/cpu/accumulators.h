@@ -264,7 +264,7 @@ struct Accumulators {
       if constexpr (!kIsHalf<T>) {
         if (!terms.weights) return add_vectors<T, N, K, Weights::kNone>(*this, terms);
       }
-      if constexpr (N == kLanes<A>) {
+      if constexpr (N == kLanes<A> || !kIsHalf<T>) {
         if (terms.heads > 1) return add_vectors<T, N, K, Weights::kEachHead>(*this, terms);
       }
       add_vectors<T, N, K, Weights::kOne>(*this, terms);
@@ -294,7 +294,7 @@ struct Accumulators {
     const Cache for_rows = terms.consecutive ? Cache::kFirst : repeats ? Cache::kNone : for_totals;
     const auto at = [width](int k) JSEGMENT_LAMBDA { return k < K - 1 ? k * N : width - N; };
     const bool weighted = kWeights == Weights::kOne && (!kIsHalf<T> || terms.weights);
-    HeadWeights<A, K> weights;
+    HeadWeights<A, N, K> weights;
     if constexpr (kWeights == Weights::kEachHead)
       unrolled<K>([&](int k) JSEGMENT_LAMBDA { weights.place(k, at(k), terms.head_width); });
     const auto add_edge = [&](int64_t i) JSEGMENT_LAMBDA {

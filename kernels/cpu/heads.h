@@ -10,11 +10,10 @@ constexpr int kWeightsAhead = 8;
 // A vector starts where a head of two columns does, so it spans no more of them than fit in it.
 static_assert(kLanes<float> / kNarrowestHead <= kWeightsAhead && kWeightsAhead <= kAhead);
 
-// For K whole vectors of a row.
-template <class A, int K>
+// For K vectors of a row, of N columns each, which is at least 16 bytes.
+template <class A, int N, int K>
 class HeadWeights {
  public:
-  static constexpr int N = kLanes<A>;
   using V = Vector<A, N>;
 
   // Vector k starts at `column`, and a head has `span` columns.
@@ -39,18 +38,22 @@ class HeadWeights {
 
  private:
   static JSEGMENT_INLINE V spread(const A* weights, const int32_t* heads) {
+    [[maybe_unused]] constexpr bool kSingle = std::is_same_v<A, float>;
 #ifdef __AVX512F__
-    if constexpr (std::is_same_v<A, float>) {
+    if constexpr (kSingle && N == 16) {
       return _mm512_permutexvar_ps(_mm512_loadu_si512(heads),
                                    _mm512_castps256_ps512(_mm256_loadu_ps(weights)));
-    } else {
+    } else if constexpr (!kSingle && N == 8) {
       return _mm512_permutexvar_pd(_mm512_cvtepi32_epi64(_mm256_loadu_si256((const __m256i*)heads)),
                                    _mm512_castpd256_pd512(_mm256_loadu_pd(weights)));
     }
-#elif defined(__AVX2__)
-    if constexpr (std::is_same_v<A, float>) {
+#endif
+#ifdef __AVX2__
+    if constexpr (kSingle && N == 8) {
       return _mm256_permutevar8x32_ps(_mm256_loadu_ps(weights),
                                       _mm256_loadu_si256((const __m256i*)heads));
+    } else if constexpr (kSingle && N == 4) {
+      return _mm_permutevar_ps(_mm_loadu_ps(weights), _mm_loadu_si128((const __m128i*)heads));
     }
 #endif
     V lanes{};

@@ -45,8 +45,8 @@ class Lookahead {
   // Asks for the row that is `offset` bytes past `data`.
   JSEGMENT_INLINE void expect(Hints known, const char* data, uint64_t offset) const {
     constexpr int64_t kLastLine = 64 * (kLines - 1);
-    const auto* row = reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + offset +
-                                                    known.beyond);
+    const auto* row =
+        reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + offset + known.beyond);
     prefetch_row(known.cache, row, 0, Int<kLines - 1>{});
     prefetch_row(known.cache, row,
                  kLastLine <= kBytes - kSpare ? kLastLine : std::min(kLastLine, last_byte_),

@@ -17,7 +17,8 @@ void add_rows(const Terms<A>& given, const Range edges, const int64_t width, A* 
   const Terms<A> terms = given;  // No store can change a local.
   const char* const data = static_cast<const char*>(terms.data);
   const int64_t row_bytes = terms.stride * sizeof(A), first = terms.groups[edges.begin];
-  const Lookahead<K * N * sizeof(A), N * sizeof(A)> lookahead(terms, data, row_bytes, width * sizeof(A));
+  const Lookahead<K * N * sizeof(A), N * sizeof(A)> lookahead(terms, data, row_bytes,
+                                                              width * sizeof(A));
   const auto at = [=](int k) JSEGMENT_LAMBDA { return k && k == K - 1 ? width - N : k * N; };
   V totals[K]{};
   lookahead.template with_hints<Sum, A>([&](Hints hints) JSEGMENT_LAMBDA {

@@ -125,7 +125,7 @@ class TileTotals {
 
   const int64_t heads_;
   int64_t at_[K];
-  std::conditional_t<kWeights == Weights::kEachHead, HeadWeights<A, K>, char> weights_;
+  std::conditional_t<kWeights == Weights::kEachHead, HeadWeights<A, N, K>, char> weights_;
   V piece_[K], earlier_[K];  // The run's terms in this piece, and in those before it.
 };
 
@@ -138,7 +138,8 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   const auto* const list = reinterpret_cast<const uint32_t*>(terms.list);
   TileTotals<Combine, T, kWeights, N, K, A> totals(terms, tile);
   constexpr int kSpare = (K > 2 ? kVectorStep<Combine, T, kWeights> : 1) * N * sizeof(T);
-  const Lookahead<K * N * sizeof(T), kSpare> lookahead(terms, data, row_bytes, tile.size() * sizeof(T));
+  const Lookahead<K * N * sizeof(T), kSpare> lookahead(terms, data, row_bytes,
+                                                       tile.size() * sizeof(T));
   constexpr bool kUnrolls =
       kIsUsual<Combine, T, kWeights> && kVectorBytes > 16 && K * N * sizeof(T) <= kUnrolledRowBytes;
   A* to = sweep.first;
@@ -202,8 +203,10 @@ void sweep_vectors(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
 template <class Combine, class T, Weights kWeights, class A>
 void sweep_narrow(const Terms<A>& terms, const Sweep<A>& sweep) {
   constexpr bool kSums = std::is_same_v<Combine, Sum>;
-  constexpr int kFewestLanes = kSums ? 1 : 2, kHalf = kLanes<A> / 2;
-  if constexpr (kHalf >= kFewestLanes && (kSums || !kIsHalf<T>) && kWeights != Weights::kEachHead) {
+  constexpr bool kHeads = kWeights == Weights::kEachHead;
+  constexpr int kFewestLanes = kHeads ? kNarrowestHeads : kSums ? 1 : 2, kHalf = kLanes<A> / 2;
+  if constexpr (kHalf >= kFewestLanes &&
+                (kHeads ? std::is_same_v<T, float> : kSums || !kIsHalf<T>)) {
     with_vectors<A, kFewestLanes, 2, kHalf>(sweep.width, [&](auto lanes, auto vectors) {
       sweep_tile<Combine, T, kWeights, lanes, vectors>(terms, sweep, {0, sweep.width});
     });

@@ -120,8 +120,9 @@ class TermReader {
     // Other rows may be taken a head at a time, which needs wider ones.
     const bool usual = std::is_same_v<A, float> && fits_registers<A>(job.width);
     const int64_t narrowest = usual ? kNarrowestHead : kNarrowestLoopedHead;
+    const bool spreads = fills_vector || (usual && source_.type == Type::kF32);
     const bool whole =
-        fills_vector && head >= narrowest && job.column % head == 0 && job.width % head == 0;
+        spreads && head >= narrowest && job.column % head == 0 && job.width % head == 0;
     fused_ = fused_ && job.op == Op::kSum && std::is_floating_point_v<A> && (one_head || whole);
     heads_ = one_head ? 1 : job.width / head;
   }

@@ -102,6 +102,7 @@ constexpr int64_t kUnrolledGroups = 1 << 17;
 // Narrower heads are weighed in a buffer: a vector has too many of them, or a loop over heads has
 // too little to do in each.
 constexpr int kNarrowestHead = 2, kNarrowestLoopedHead = 8;
+constexpr int kNarrowestHeads = 2 * kNarrowestHead;  // The columns of a row that has several.
 
 // ---- Matrix products
 

@@ -191,6 +191,21 @@ def test_vectors_that_span_heads(dtype, heads, span):
         np.testing.assert_array_equal(np.asarray(result, float), wanted)
 
 
+@pytest.mark.parametrize("ordered", [True, False])
+def test_heads_of_rows_that_fill_no_vector(ordered):
+    shapes = [(2, 2), (2, 3), (3, 2), (2, 4), (4, 2), (3, 3), (2, 7), (7, 2), (5, 3), (3, 1)]
+    indices, ids = random_ids(1300, ROWS, seed=1), random_ids(1300, 40, ordered=ordered)
+    pairs = [(integers(ROWS, *shape), integers(1300, shape[0], seed=2)) for shape in shapes]
+
+    def reduce(table, weights):
+        return jsegment.gather_reduce(table, indices, ids, 40, weights=weights)
+
+    results = jax.jit(lambda pairs: [reduce(*pair) for pair in pairs])(pairs)
+    for (table, weights), result in zip(pairs, results, strict=True):
+        wanted = oracle.reduce("sum", table[indices] * weights[..., None], ids, 40)
+        assert np.array_equal(result, wanted)
+
+
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, jnp.bfloat16, np.float16])
 def test_dot_products_in_one_pass_and_in_several(dtype):
