@@ -218,7 +218,7 @@ class _Sample(NamedTuple):
     def centered(self, rows: Array) -> Array:
         edges, wide = self.edges, rows.dtype
         mean = edges.reduce(wide, Terms(rows), scale=Scale.mean)
-        return edges.map(wide, Terms(rows)) - edges.map(wide, Terms(segments=mean))
+        return edges.map(wide, Terms(rows)) + edges.map(wide, Terms(segments=-mean))
 
 
 @jax.custom_jvp
@@ -298,7 +298,15 @@ def _standardized_jvp(
     (sample, fill), wide = primals, accumulator(dtype)
     edges = sample.edges
     normal, tangent = _standardized(eps, wide, sample, None), tangents[0].x.astype(wide)
-    along = edges.map(wide, Terms(normal, segments=sample.covariance(normal, tangent).astype(wide)))
     scale = _scale(eps, sample).astype(wide)
+    mean = edges.reduce(wide, Terms(tangent), scale=Scale.mean)
+    along = sample.covariance(normal, tangent).astype(wide)
+    # Each segment's factors are multiplied first, so the gradient writes only these three arrays.
+    parts = [
+        Terms(tangent, segments=scale),
+        Terms(segments=-scale * mean),
+        Terms(weights=normal, segments=-scale * along),
+    ]
+    moved = functools.reduce(jnp.add, (edges.map(wide, part) for part in parts))
     result = normal.astype(dtype) if fill is None else edges.map(dtype, Terms(normal), fill)
-    return result, edges.map(dtype, Terms(sample.centered(tangent) - along, segments=scale))
+    return result, moved.astype(dtype)

@@ -223,7 +223,8 @@ class _Scores(NamedTuple):
         """The softmax, and the tangent of its logarithm."""
         tangent = tangent.astype(self.total.dtype)
         shares, mean = self.weighted_mean(tangent)
-        return shares, tangent - self.edges.map(mean.dtype, Terms(segments=mean))
+        # The gradient of a subtraction would take a pass to negate every row.
+        return shares, tangent + self.edges.map(mean.dtype, Terms(segments=-mean))
 
 
 _Inputs = tuple[_Scores, Array | None]
