@@ -35,8 +35,13 @@ constexpr int64_t kListAhead = 4 * kBlock + 512;
 constexpr int kAhead = 32;
 constexpr int kListSlack = 64;       // The same for the lists of an EdgeReader, which sweeps read.
 constexpr int kFewestRowsAhead = 4;  // However wide they are.
-// The processor follows a stream of rows this long better than it follows so many hints.
+// With AVX2, the processor follows a stream of rows this long better than it follows so many hints.
+// With AVX-512, hints take a fifth off the time of any row that fits in the registers.
+#ifdef __AVX512F__
+constexpr int kStreamedRowBytes = INT32_MAX;
+#else
 constexpr int kStreamedRowBytes = 256;
+#endif
 
 // Totals this wide would wait to be stored, so a sweep asks for their place so many rows early.
 constexpr int kHintedTotalBytes = 256, kTotalsAhead = 8;
@@ -182,7 +187,11 @@ struct SortThreshold {
 // end is in order and keeps to a few.
 constexpr SortThreshold kSortGathered{1 << 17, 1 << 19, 64, 32, 1 << 21, 16};
 constexpr SortThreshold kSortStreamed{1 << 19, 1 << 21, 96, 48, 1 << 22, 32};
+#ifdef __AVX512F__  // Its sweeps gain more than its scatters do.
+constexpr SortThreshold kSortNear{1 << 19, 1 << 19, 48, 48, 1 << 22, 32};
+#else
 constexpr SortThreshold kSortNear{1 << 18, 1 << 22, 80, 64, 1 << 22, 32};
+#endif
 // Past so many edges, or half as many with a weight, lists leave the last cache, and to sort again
 // is quicker than to follow a known sort. Past so many, a sort also takes twice the width unless
 // its totals are far, but at most kWidthToSort. It always takes that for rows that were read in

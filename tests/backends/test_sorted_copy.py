@@ -62,9 +62,19 @@ def test_each_width(prepared, width):
     check(*edges(4 * size + 1024, size), size, (width,), prepared=prepared)
 
 
-@pytest.mark.parametrize(("prepared", "width"), [(True, 63), (True, 64), (False, 79), (False, 80)])
-def test_the_gradient_of_sorted_edges(prepared, width):
-    size = 50 if prepared else 3400
+# Both sides of kSortNear's widths, with AVX2 and with AVX-512.
+@pytest.mark.parametrize(
+    ("prepared", "size", "width"),
+    [
+        (True, 50, 63),
+        (True, 50, 64),
+        (False, 3400, 79),
+        (False, 3400, 80),
+        (False, 11_200, 47),
+        (False, 11_200, 48),
+    ],
+)
+def test_the_gradient_of_sorted_edges(prepared, size, width):
     indices, ids = edges(4 * size + 1024, size)
     check(indices, np.sort(ids), size, (width,), prepared=prepared)
 
