@@ -190,6 +190,27 @@ JSEGMENT_INLINE void store(T* to, Register<A, N> value) {
   }
 }
 
+#ifdef __AVX512F__
+constexpr bool kHasMasks = true;
+// Only the lanes of the mask, of 4 or 8, touch memory. The others are read as 0.
+template <int N>
+JSEGMENT_INLINE Vector<float, N> load_masked(const float* from, uint8_t mask) {
+  if constexpr (N == 4) return _mm_maskz_loadu_ps(mask, from);
+  if constexpr (N == 8) return _mm256_maskz_loadu_ps(mask, from);
+}
+template <int N>
+JSEGMENT_INLINE void store_masked(float* to, uint8_t mask, Vector<float, N> value) {
+  if constexpr (N == 4) _mm_mask_storeu_ps(to, mask, value);
+  if constexpr (N == 8) _mm256_mask_storeu_ps(to, mask, value);
+}
+#else
+constexpr bool kHasMasks = false;
+template <int N>
+Vector<float, N> load_masked(const float* from, uint8_t mask);
+template <int N>
+void store_masked(float* to, uint8_t mask, Vector<float, N> value);
+#endif
+
 // sum + x * y, rounded once where the processor can. The build forbids contraction, so this is for
 // loops that every element of a result meets alike.
 template <class V>

@@ -60,12 +60,14 @@ template <class Combine, class T, Weights kWeights>
 constexpr int kVectorStep = kIsUsual<Combine, T, kWeights> && kVectorBytes > 16 ? 1 : 2;
 
 // The totals of one run in a tile that K vectors of N columns cover, and a step fewer do not. A
-// vector that would pass its end is moved back and overlaps its neighbour, which beats a mask.
+// vector that would pass its end is moved back and overlaps its neighbour. That beats a mask,
+// except for one vector of up to 32 bytes, which is kMasked.
 // GCC keeps these arrays in registers as members, but not as locals that nested lambdas capture.
-template <class Combine, class T, Weights kWeights, int N, int K, class A>
+template <class Combine, class T, Weights kWeights, int N, int K, bool kMasked, class A>
 class TileTotals {
  public:
-  JSEGMENT_INLINE TileTotals(const Terms<A>& terms, Range tile) : heads_(terms.heads) {
+  JSEGMENT_INLINE TileTotals(const Terms<A>& terms, Range tile)
+      : heads_(terms.heads), mask_(kMasked ? (1 << tile.size()) - 1 : 0) {
     const int columns = tile.size(), span = terms.head_width;
     unrolled<K>([&](int k) JSEGMENT_LAMBDA {
       const int last = columns - (kPaired && k % 2 == 0 ? 2 * N : N);
@@ -102,6 +104,8 @@ class TileTotals {
     unrolled<K>([&](int k) JSEGMENT_LAMBDA {
       if constexpr (kPaired) {
         store<A, N>(tile + at_[k], interleave<N>(earlier_[k & ~1], earlier_[k | 1], k % 2));
+      } else if constexpr (kMasked) {
+        store_masked<N>(tile, mask_, earlier_[k]);
       } else {
         store<A, N>(tile + at_[k], earlier_[k]);
       }
@@ -120,10 +124,12 @@ class TileTotals {
 
   JSEGMENT_INLINE V read(const T* row, int k) const {
     if constexpr (kPaired) return load_alternate<N>(row + at_[k & ~1], k % 2);
+    if constexpr (kMasked) return load_masked<N>(row, mask_);
     return load<A, N>(row + at_[k]);
   }
 
   const int64_t heads_;
+  const uint8_t mask_;
   int64_t at_[K];
   std::conditional_t<kWeights == Weights::kEachHead, HeadWeights<A, N, K>, char> weights_;
   V piece_[K], earlier_[K];  // The run's terms in this piece, and in those before it.
@@ -131,12 +137,12 @@ class TileTotals {
 
 // Each edge is checked by two comparisons whose branches are not taken. To check a vector at a time
 // takes more instructions than that, during which no row is asked for.
-template <class Combine, class T, Weights kWeights, int N, int K, class A>
+template <class Combine, class T, Weights kWeights, int N, int K, bool kMasked = false, class A>
 void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   const char* const data = static_cast<const char*>(terms.data) + tile.begin * sizeof(T);
   const int64_t row_bytes = terms.stride * sizeof(T), size = terms.size;
   const auto* const list = reinterpret_cast<const uint32_t*>(terms.list);
-  TileTotals<Combine, T, kWeights, N, K, A> totals(terms, tile);
+  TileTotals<Combine, T, kWeights, N, K, kMasked, A> totals(terms, tile);
   constexpr int kSpare = (K > 2 ? kVectorStep<Combine, T, kWeights> : 1) * N * sizeof(T);
   const Lookahead<K * N * sizeof(T), kSpare> lookahead(terms, data, row_bytes,
                                                        tile.size() * sizeof(T));
@@ -208,7 +214,10 @@ void sweep_narrow(const Terms<A>& terms, const Sweep<A>& sweep) {
   if constexpr (kHalf >= kFewestLanes &&
                 (kHeads ? std::is_same_v<T, float> : kSums || !kIsHalf<T>)) {
     with_vectors<A, kFewestLanes, 2, kHalf>(sweep.width, [&](auto lanes, auto vectors) {
-      sweep_tile<Combine, T, kWeights, lanes, vectors>(terms, sweep, {0, sweep.width});
+      constexpr bool kMasked =
+          kHasMasks && std::is_same_v<T, float> && !kHeads && vectors == 2 && lanes <= 4;
+      constexpr int N = kMasked ? 2 * lanes : lanes, K = kMasked ? 1 : vectors;
+      sweep_tile<Combine, T, kWeights, N, K, kMasked>(terms, sweep, {0, sweep.width});
     });
   }
 }
@@ -250,7 +259,10 @@ void sweep_in_memory(const Terms<A>& terms, const Sweep<A>& sweep) {
 template <class Combine, class A>
 void sweep_rows(const Terms<A>& terms, const Sweep<A>& sweep) {
   sweep.start_run(terms, 0, 0);
-  const bool streamed = terms.consecutive && !fits_registers<A>(sweep.width);
+  const bool usual = std::is_same_v<Combine, Sum> && terms.type == Type::kF32 && terms.heads == 1;
+  const bool held =
+      usual ? sweep.width <= kStreamedVectors * kLanes<A> : fits_registers<A>(sweep.width);
+  const bool streamed = terms.consecutive && !held;
   if constexpr (kWeighs<Combine, A>) {
     if (terms.weights) {
       if (streamed) return sweep_in_memory<Sum, true>(terms, sweep);

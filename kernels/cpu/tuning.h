@@ -88,6 +88,12 @@ constexpr int kVectorsInRegisters = 14;
 #else
 constexpr int kVectorsInRegisters = 8;
 #endif
+// The most of them that the usual sum holds for a stream of rows. Wider ones are added in memory.
+#ifdef __AVX512F__
+constexpr int kStreamedVectors = kVectorsInRegisters;
+#else
+constexpr int kStreamedVectors = 8;
+#endif
 // Dot products and scatters are unrolled for rows of up to this many vectors. On far rows, a loop
 // over the vectors took over twice as long.
 constexpr int kUnrolledVectors = 8;
@@ -218,18 +224,21 @@ constexpr int64_t kEntryCost = 4, kEntriesAhead = 64;
 struct PackThreshold {
   int64_t table_bytes, reads;
 };
+// With AVX-512, more rows are on their way at once, so the table itself is read faster. Up to
+// kWidelyPackedRows rows get the wider panels.
+#ifdef __AVX512F__
+constexpr PackThreshold kPackThresholds[] = {{40 << 20, 8}, {22 << 20, 32}, {8 << 20, 64}};
+constexpr int64_t kWidelyPackedRows = 1 << 16;
+#else
 constexpr PackThreshold kPackThresholds[] = {{40 << 20, 8}, {22 << 20, 16}, {8 << 20, 64}};
+constexpr int64_t kWidelyPackedRows = 1 << 15;
+#endif
 // Edges that favour a few rows, or those near each other, find them in the cache as it is, and
 // panels took up to twice as long. So a stretch of half as many edges as there are rows must meet
 // this share of the rows. Uniform edges meet 0.39, and those of a power law 0.16.
 constexpr double kPackedSpread = 0.2;
 // The bytes of a panel's row, or 0 if none would stay in the last cache. Each panel reads the lists
 // again, so they are narrow only where they must be.
-#ifdef __AVX512F__
-constexpr int64_t kWidelyPackedRows = 1 << 16;
-#else
-constexpr int64_t kWidelyPackedRows = 1 << 15;
-#endif
 constexpr int64_t packed_row_bytes(int64_t rows) {
   return rows <= kWidelyPackedRows ? 256 : rows <= 1 << 17 ? 128 : 0;
 }

@@ -118,6 +118,22 @@ def test_short_runs_on_both_sides_of_the_scatter(rows, segments, width):
         np.testing.assert_allclose(result, expected(op, data, ids, segments), rtol=2e-7)
 
 
+@pytest.mark.parametrize("op", ["sum", "max"])
+def test_masked_vectors_and_the_widest_held_streams(op):
+    # Either side of kStreamedVectors. A value that is not finite must stay in its own row.
+    arrays = [integers(700, n) for n in (3, 5, 6, 7, 64, 65, 128, 129, 255, 256, 257)]
+    ids = np.sort(random_ids(700, 20))
+    for data in arrays:
+        data[np.searchsorted(ids, 9)] = np.nan
+
+    def reduce(data):
+        return getattr(jsegment, f"segment_{op}")(data, ids, 21, fill_value=7)
+
+    results = jax.jit(lambda arrays: [reduce(data) for data in arrays])(arrays)
+    for data, result in zip(arrays, results, strict=True):
+        np.testing.assert_array_equal(result, expected(op, data, ids, 21))
+
+
 def test_paired_vectors_of_bfloat16_keep_their_columns():
     # Every count of vectors of each size, whole and with an overlap.
     tables = [integers(ROWS, n, dtype=jnp.bfloat16) for n in (9, 16, 17, 31, 33, 49, 65, 97, 131)]
@@ -192,7 +208,7 @@ def test_vectors_that_span_heads(dtype, heads, span):
 
 
 @pytest.mark.parametrize("ordered", [True, False])
-def test_heads_of_rows_that_fill_no_vector(ordered):
+def test_heads_in_short_vectors(ordered):
     shapes = [(2, 2), (2, 3), (3, 2), (2, 4), (4, 2), (3, 3), (2, 7), (7, 2), (5, 3), (3, 1)]
     indices, ids = random_ids(1300, ROWS, seed=1), random_ids(1300, 40, ordered=ordered)
     pairs = [(integers(ROWS, *shape), integers(1300, shape[0], seed=2)) for shape in shapes]

@@ -45,6 +45,7 @@ def check(indices, ids, *, rows=ROWS, heads=(), span=512, op="sum", dtype=np.flo
         (ROWS, 512, READS),
         (2**15, 176, 16),
         (2**15, 177, 16),
+        (2**15, 177, 32),
         (2**15 + 1, 177, 16),
         (20_480, 512, 8),
         (2**16, 161, 8),
