@@ -50,8 +50,8 @@ constexpr bool kUnrollsEdges<float, Int<1>, Int<kLines>> = 64 * kLines <= kUnrol
 
 // The dot products of each edge's table row and segment row. A head has `before` whole vectors of N
 // columns, and a last one that overlaps them and leaves out the lanes that they share. Each count
-// may be a constant.
-template <class T, int N, class Heads, class Before, class Lines, class A>
+// may be a constant. A kMasked head is narrower than its one vector.
+template <class T, int N, bool kMasked = false, class Heads, class Before, class Lines, class A>
 __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, Heads heads,
                                            Before before, Lines lines, A* to) {
   using V = Register<A, N>;
@@ -68,6 +68,10 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
   const Cache for_rows = cache_for(lead);
   const Cache for_ids = scattered ? for_rows : Cache::kNone;
   const auto fresh = load<A, N>(Index::from(0).list) >= static_cast<A>((before + 1) * N - span);
+  const auto read = [mask = kMasked ? (1 << span) - 1 : 0](const T* from) JSEGMENT_LAMBDA {
+    if constexpr (kMasked) return load_masked<N>(from, mask);
+    return load<A, N>(from);
+  };
 
   // Gives each head of edge i a vector, whose lanes add up to its dot product.
   const auto multiply = [&](int64_t i, V*& product) JSEGMENT_LAMBDA {
@@ -75,7 +79,7 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
     const T* y = reinterpret_cast<const T*>(segments + ids[i] * segment_bytes);
     repeat(heads, [&](int64_t) JSEGMENT_LAMBDA {
       const int64_t last = before == 0 ? 0 : span - N;
-      V sum = load<A, N>(x + last) * load<A, N>(y + last);
+      V sum = read(x + last) * read(y + last);
       if (before != 0) sum = fresh ? sum : 0;
       repeat(before, [&](int64_t k) JSEGMENT_LAMBDA {
         sum = add_product(sum, load<A, N>(x + k * N), load<A, N>(y + k * N));
@@ -129,6 +133,10 @@ constexpr int most_unrolled(int heads, int lanes) {
 
 template <class T, int N, class A>
 void dot_by_span(const Job& job, const Block& block, A* to) {
+  if constexpr (kHasMasks && std::is_same_v<T, float> && (N == 4 || N == 8)) {
+    if (job.head_width == job.width && job.width > N / 2 && job.width < N)
+      return dot_vectors<T, N, true>(job, block, Int<1>{}, Int<0>{}, Int<1>{}, to);
+  }
   if constexpr (N > 2) {
     if (job.head_width < N) return dot_by_span<T, N / 2>(job, block, to);
   }
