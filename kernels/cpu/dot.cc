@@ -42,6 +42,47 @@ JSEGMENT_INLINE V fold_together(const V* vectors) {
   }
 }
 
+// Whether several heads fill each vector of a row exactly.
+template <class A>
+bool shares_vectors(const Job& job) {
+  return std::is_same_v<A, float> && job[kTable].type == Type::kF32 && job.head_width > 1 &&
+         job.head_width < kLanes<A> && kLanes<A> % job.head_width == 0 &&
+         job.width % kLanes<A> == 0;
+}
+
+// The sums of each kSpan neighbouring lanes of as many vectors, in order.
+template <int kSpan, class V, size_t... kLane>
+JSEGMENT_INLINE V fold_neighbours(const V* vectors, std::index_sequence<kLane...> lanes) {
+  if constexpr (kSpan == 1) {
+    return *vectors;
+  } else {
+    const V a = fold_neighbours<kSpan / 2>(vectors, lanes);
+    const V b = fold_neighbours<kSpan / 2>(vectors + kSpan / 2, lanes);
+    return shuffle<2 * kLane...>(a, b) + shuffle<(2 * kLane + 1)...>(a, b);
+  }
+}
+
+// Writes the sum of each `span` lanes of some whole vectors, after which there is room for more.
+// Returns the end of the sums.
+template <int kSpan = kLanes<float> / 2>
+float* fold_heads(Vector<float, kLanes<float>>* vectors, int64_t count, int span, float* to) {
+  constexpr int N = kLanes<float>;
+  if constexpr (kSpan > 2) {
+    if (span < kSpan) return fold_heads<kSpan / 2>(vectors, count, span, to);
+  }
+  const auto fold = [&](int64_t first) JSEGMENT_LAMBDA {
+    return fold_neighbours<kSpan>(vectors + first, std::make_index_sequence<N>{});
+  };
+  int64_t i = 0;
+  for (; i + kSpan <= count; i += kSpan, to += N) store<float, N>(to, fold(i));
+  if (i == count) return to;
+  std::fill(vectors + count, vectors + i + kSpan, Vector<float, N>{});
+  const auto sums = fold(i);
+  const int64_t left = (count - i) * (N / kSpan);
+  std::memcpy(to, &sums, left * sizeof *to);
+  return to + left;
+}
+
 // Whether a vector's worth of edges is multiplied with no loop, and the products stay in registers.
 template <class T, class Heads, class Lines>
 constexpr bool kUnrollsEdges = false;
@@ -50,13 +91,16 @@ constexpr bool kUnrollsEdges<float, Int<1>, Int<kLines>> = 64 * kLines <= kUnrol
 
 // The dot products of each edge's table row and segment row. A head has `before` whole vectors of N
 // columns, and a last one that overlaps them and leaves out the lanes that they share. Each count
-// may be a constant. A kMasked head is narrower than its one vector.
+// may be a constant. A kMasked head is narrower than its one vector. Heads that share a vector
+// count as one, until its lanes are added.
 template <class T, int N, bool kMasked = false, class Heads, class Before, class Lines, class A>
 __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, Heads heads,
                                            Before before, Lines lines, A* to) {
   using V = Register<A, N>;
   constexpr int M = kHeld<A, N>;
-  const int64_t span = job.head_width, row_bytes = job[kTable].row_bytes();
+  constexpr bool kMayShare = std::is_same_v<T, float> && N == kLanes<A>;
+  const bool shared = kMayShare && before == 0 && job.head_width < N;
+  const int64_t span = shared ? N : job.head_width, row_bytes = job[kTable].row_bytes();
   const int64_t segment_bytes = job[kSegments].row_bytes();
   const char* table = job[kTable].data + block.row.first * row_bytes;
   const char* segments = job[kSegments].data;
@@ -96,7 +140,7 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
     prefetch_list(ids + first);
     if (!scattered) prefetch(segments, ids[first + kAhead] * segment_bytes, 64 * lines + 1);
     if constexpr (kUnrollsEdges<T, Heads, Lines>) {
-      if (first + M <= block.size) {
+      if (first + M <= block.size && !shared) {
         prefetch_rows<M>(for_rows, table, rows + first + lead, row_bytes, lines);
         prefetch_rows<M>(for_ids, segments, ids + first + lead, segment_bytes, lines);
         V held[M], *product = held;
@@ -111,6 +155,12 @@ __attribute__((noinline)) void dot_vectors(const Job& job, const Block& block, H
       prefetch_row(for_rows, table, rows[i + lead] * row_bytes, lines);
       prefetch_row(for_ids, segments, ids[i + lead] * segment_bytes, lines);
       multiply(i, product);
+    }
+    if constexpr (kMayShare) {
+      if (shared) {
+        to = fold_heads(products, product - products, job.head_width, to);
+        continue;
+      }
     }
     const V* next = products;
     for (; next + M <= product; next += M, to += M) store<A, M>(to, fold_together<M, M>(next));
@@ -138,9 +188,10 @@ void dot_by_span(const Job& job, const Block& block, A* to) {
       return dot_vectors<T, N, true>(job, block, Int<1>{}, Int<0>{}, Int<1>{}, to);
   }
   if constexpr (N > 2) {
-    if (job.head_width < N) return dot_by_span<T, N / 2>(job, block, to);
+    if (job.head_width < N && !shares_vectors<A>(job)) return dot_by_span<T, N / 2>(job, block, to);
   }
-  const int heads = job.width / job.head_width, before = (job.head_width - 1) / N;
+  const int heads = job.width / std::max<int64_t>(job.head_width, shares_vectors<A>(job) * N),
+            before = (job.head_width - 1) / N;
   if (before < most_unrolled<T, A>(heads, N)) {
     return with_count<kUnrolledVectors>(heads, [&](auto count) {
       constexpr int kHeads = count, kMost = most_unrolled<T, A>(kHeads, N);
@@ -180,7 +231,8 @@ void dot_heads(const Job& job, const Block& block, A* to) {
   while (lanes > span) lanes /= 2;
   const int64_t vectors = (span + lanes - 1) / lanes;
   // Other types have no unrolled loop for several heads, so only long ones gain.
-  const int64_t step = std::is_same_v<T, float> ? std::max<int64_t>(1, kUnrolledVectors / vectors)
+  const int64_t step = shares_vectors<A>(job)     ? kUnrolledVectors * kLanes<A> / span
+                       : std::is_same_v<T, float> ? std::max<int64_t>(1, kUnrolledVectors / vectors)
                        : vectors >= kUnrolledVectors / 2 ? 1
                                                          : heads;
   const auto dot = [&](const Job& tile, A* sums) {
@@ -198,13 +250,14 @@ void dot_heads(const Job& job, const Block& block, A* to) {
 }
 
 // Whether the terms are plain products of rows that are stored alike, with a vector in each head.
-// A lone head may have half of one.
+// A lone head may have half of one, and several may share one.
 template <class A>
 bool fits_vectors(const Job& job) {
   const Type type = job[kTable].type;
   return job[kTable] && job[kSegments] && !job[kWeights] && job.factor == Factor::kNone &&
          type == job[kSegments].type && accumulates_in<A>(type) &&
-         (job.head_width == job.width ? job.width > 1 : job.head_width * sizeof(A) >= 16);
+         (job.head_width == job.width ? job.width > 1
+                                      : job.head_width * sizeof(A) >= 16 || shares_vectors<A>(job));
 }
 
 // Adds to sums[i] the sum of the i-th stretch of `span` values.

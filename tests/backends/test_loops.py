@@ -230,6 +230,8 @@ def test_dot_products_in_one_pass_and_in_several(dtype):
         (1, span) for span in (2, 3, 5, 16, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1100)
     ]
     shapes += [(3, 24), (3, 25), (3, 49), (2, 65), (3, 130), (2, 257), (2, 600)]
+    # Heads that share vectors, in one pass and in two.
+    shapes += [(2, 8), (6, 8), (18, 8), (12, 4), (8, 2), (72, 2)] * (dtype == np.float32)
     indices, ids = random_ids(70, ROWS, seed=1), random_ids(70, ROWS)
 
     def gradient(table, cotangent):
