@@ -119,6 +119,8 @@ def other_cases() -> Iterator[Case]:
         yield case("2M → 170k", width, heads=1, ordered=False)
     graph = functools.partial(case, "1M → 50k", 64)
     yield case("1M → 50k power-law", 64, gradient=True)
+    yield case("1M → 50k power-law", 256, heads=1)
+    yield case("tolokers", 8, heads=2, gradient=True)
     yield graph(heads=4, gradient=True)
     yield graph(heads=8, gradient=True)
     yield graph(op="mean")
