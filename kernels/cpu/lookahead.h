@@ -43,7 +43,7 @@ class Lookahead {
   }
 
   // Asks for the row that is `offset` bytes past `data`.
-  JSEGMENT_INLINE void expect(Hints known, const char* data, uint64_t offset) const {
+  JSEGMENT_INLINE void expect(Hints known, const void* data, uint64_t offset) const {
     constexpr int64_t kLastLine = 64 * (kLines - 1);
     const auto* row =
         reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + offset + known.beyond);

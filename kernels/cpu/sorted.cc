@@ -20,7 +20,7 @@ struct Chunk {
   // Returns false if the edges are not sorted.
   bool reduce(const Job& job, bool prefilled) {
     EdgeReader reader(job);
-    TermReader<A> source(job);
+    TermReader<A> source(job, true);
     Cursor<Combine, A> cursor(job, lower, upper, prefilled);
     const auto take = [&](const Block& block) {
       int taken = 0, offered = 0;

@@ -53,7 +53,7 @@ struct Sweep {
 // Each special case is a loop to compile, so only the usual kind of sum has them all.
 template <class Combine, class T, Weights kWeights>
 constexpr bool kIsUsual =
-    std::is_same_v<Combine, Sum> && std::is_same_v<T, float> && kWeights != Weights::kEachHead;
+    std::is_same_v<Combine, Sum> && std::is_same_v<T, float> && kWeights <= Weights::kOne;
 
 // Tiles of more than two vectors have a loop for every so many.
 template <class Combine, class T, Weights kWeights>
@@ -89,6 +89,22 @@ class TileTotals {
     } else {
       unrolled<K>([&](int k)
                       JSEGMENT_LAMBDA { piece_[k] = Combine::apply(piece_[k], read(row, k)); });
+    }
+  }
+
+  // Adds the row, or 1 for integers, in the columns where two others tie.
+  JSEGMENT_INLINE void add_ties(const T* row, const float* a, const float* b, float tolerance) {
+    const auto add_where = [&](const auto& tie) JSEGMENT_LAMBDA {
+      unrolled<K>([&](int k) JSEGMENT_LAMBDA {
+        const auto mask = tie(load<float, N>(a + at_[k]), load<float, N>(b + at_[k]));
+        piece_[k] += mask ? (std::is_integral_v<A> ? splat<V>(A{1}) : read(row, k)) : V{};
+      });
+    };
+    using F = Register<float, N>;
+    if (tolerance > 0) {
+      add_where([=](F x, F y) JSEGMENT_LAMBDA { return are_close(x, y, tolerance); });
+    } else {
+      add_where([](F x, F y) JSEGMENT_LAMBDA { return are_equal(x, y); });
     }
   }
 
@@ -155,10 +171,23 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
     for (int32_t group = terms.groups[0];;) {
       terms.expect_lists(i, kWeights == Weights::kOne, kSweptListAhead);
       const int64_t end = std::min(size, i + kPiece);
+      [[maybe_unused]] const float* of_group = nullptr;
+      if constexpr (kWeights == Weights::kTies) {
+        of_group = terms.ties.of_groups + group * terms.stride + tile.begin;
+        prefetch(of_group, kTotalsAhead * row_bytes, K * N * sizeof(float));
+      }
       const auto add = [&]() JSEGMENT_LAMBDA {
         if (__builtin_expect(terms.groups[i] != group || list[i] >= terms.rows, 0)) return false;
-        lookahead.expect(hints, data, later[i] * row_bytes);
-        totals.add(reinterpret_cast<const T*>(data + list[i] * row_bytes), terms.weights, i);
+        const auto* row = reinterpret_cast<const T*>(data + list[i] * row_bytes);
+        if constexpr (kWeights == Weights::kTies) {
+          const float* const gathered = terms.ties.gathered + tile.begin;
+          if (!std::is_integral_v<A>) lookahead.expect(hints, data, later[i] * row_bytes);
+          lookahead.expect(hints, gathered, later[i] * row_bytes);
+          totals.add_ties(row, gathered + list[i] * terms.stride, of_group, terms.ties.tolerance);
+        } else {
+          lookahead.expect(hints, data, later[i] * row_bytes);
+          totals.add(row, terms.weights, i);
+        }
         ++i;
         return true;
       };
@@ -223,15 +252,18 @@ void sweep_narrow(const Terms<A>& terms, const Sweep<A>& sweep) {
 }
 
 // Cuts the columns into tiles that fit in the registers.
+template <class Combine, class T, Weights kWeights, class A>
+void sweep_tiles(const Terms<A>& terms, const Sweep<A>& sweep) {
+  const Tiles tiles = Tiles::of_at_most(kMostVectors<Combine, T, kWeights>, kLanes<A>, sweep.width);
+  for (int i = 0; i < tiles.count; ++i) sweep_vectors<Combine, T, kWeights>(terms, sweep, tiles[i]);
+}
+
 template <class Combine, Weights kWeights, class A>
 void sweep_columns(const Terms<A>& terms, const Sweep<A>& sweep) {
-  constexpr int N = kLanes<A>;
   with_stored<A>(terms.type, [&](auto stored) {
     using T = decltype(stored);
-    if (sweep.width < N) return sweep_narrow<Combine, T, kWeights>(terms, sweep);
-    const Tiles tiles = Tiles::of_at_most(kMostVectors<Combine, T, kWeights>, N, sweep.width);
-    for (int i = 0; i < tiles.count; ++i)
-      sweep_vectors<Combine, T, kWeights>(terms, sweep, tiles[i]);
+    if (sweep.width < kLanes<A>) return sweep_narrow<Combine, T, kWeights>(terms, sweep);
+    sweep_tiles<Combine, T, kWeights>(terms, sweep);
   });
 }
 
@@ -259,6 +291,9 @@ void sweep_in_memory(const Terms<A>& terms, const Sweep<A>& sweep) {
 template <class Combine, class A>
 void sweep_rows(const Terms<A>& terms, const Sweep<A>& sweep) {
   sweep.start_run(terms, 0, 0);
+  if constexpr (std::is_same_v<Combine, Sum> && sizeof(A) == sizeof(float)) {
+    if (terms.ties) return sweep_tiles<Sum, A, Weights::kTies>(terms, sweep);
+  }
   const bool usual = std::is_same_v<Combine, Sum> && terms.type == Type::kF32 && terms.heads == 1;
   const bool held =
       usual ? sweep.width <= kStreamedVectors * kLanes<A> : fits_registers<A>(sweep.width);

@@ -154,13 +154,10 @@ class Steps {
   template <class P, class A>
   View<A> where_tied(View<A> value, A otherwise, A* to) const {
     Buffer<P> probes, centers;
-    // No tolerance means none: a subnormal difference would be read as zero.
     const P tolerance = job_.tolerance > 0 ? job_.tolerance : -1;
     const auto pick = [=](P x, P center, A kept) {
       if constexpr (std::is_floating_point_v<P>) {
-        return (std::abs(x - center) <= tolerance) | (x == center) | ((x != x) & (center != center))
-                   ? kept
-                   : otherwise;
+        return are_close(x, center, tolerance) ? kept : otherwise;
       } else {
         return x == center ? kept : otherwise;
       }

@@ -5,6 +5,7 @@
 
 #include "cpu/heads.h"
 #include "cpu/rows.h"
+#include "cpu/ties.h"
 
 namespace jsegment {
 
@@ -24,8 +25,8 @@ int rows_ahead(int64_t width) {
   return std::clamp<int64_t>(kStreamAhead / (width * sizeof(A)), kFewestRowsAhead, kAhead);
 }
 
-// How a loop finds the weight for a vector of a row.
-enum class Weights { kNone, kOne, kEachHead };
+// How a loop finds the weight for a vector of a row. A tie weighs each element by 1 or 0.
+enum class Weights { kNone, kOne, kEachHead, kTies };
 
 // Terms as a reduction reads them: row i is at data + list[i] * stride, times its weights.
 template <class A>
@@ -40,6 +41,7 @@ struct Terms {
   int heads, head_width;
   const int32_t* groups;
   uint32_t rows;  // The list's entries should be below this.
+  Ties ties{};    // Only for a sweep. Integer terms are then 1, and their data is not read.
 
   // All but the first `count`, whose list then no longer starts at 0.
   Terms after(int count) const {
@@ -100,13 +102,31 @@ inline bool sums_gathered(const Job& job) {
   return job.op == Op::kSum && job.factor == Factor::kNone && reads_other_end(job);
 }
 
+// Whether a sweep can find the job's ties itself, to count them or to sum their gathered rows.
+inline bool sweeps_ties(const Job& job) {
+  if (job.op != Op::kSum || job.factor != Factor::kTie || !job[kIndices]) return false;
+  if (job.width < kLanes<float> || job[kWeights] || job[kProbeWeights]) return false;
+  if (job[kProbe].type != Type::kF32 || job[kCenter].type != Type::kF32) return false;
+  const Array& rows = job[job.by_ids() ? kTable : kSegments];
+  if (job[job.by_ids() ? kSegments : kTable]) return false;
+  return rows ? rows.type == Type::kF32 && job[kOut].type == Type::kF32
+              : job[kOut].type == Type::kS32;
+}
+
 // Hands a block to a reduction. Gathered rows and their weights go straight into its loop. Any
 // other term is first computed into a buffer, which needs no loop of its own for each kind.
 template <class A>
 class TermReader {
  public:
-  explicit TermReader(const Job& job)
-      : job_(job), source_(job[kTable] ? job[kTable] : job[kSegments]) {
+  explicit TermReader(const Job& job, bool for_sweep = false)
+      : job_(job),
+        ties_(for_sweep && sweeps_ties(job) ? Ties(job) : Ties()),
+        in_table_(ties_ ? job.by_ids() : job[kTable].present),
+        source_(job[in_table_ ? kTable : kSegments]) {
+    if (ties_) {
+      if (!source_) source_ = {job[kProbe].data, job[kProbe].stride, Type::kS32, true};
+      return;
+    }
     const bool fills_vector = job.width >= kLanes<A>;
     // Scalars, and narrow rows that must be widened, do better side by side in a buffer. But a sum
     // that gathers them has loops of its own.
@@ -128,7 +148,9 @@ class TermReader {
   }
 
   // Whether terms only point at their rows, through the one list that is not their groups.
-  bool only_points() const { return fused_ && (!job_[kIndices] || reads_other_end(job_)); }
+  bool only_points() const {
+    return ties_ || (fused_ && (!job_[kIndices] || reads_other_end(job_)));
+  }
 
   // The most edges in a block of such terms. Past kBlock, they must need no buffer and no list of
   // their edges.
@@ -142,7 +164,7 @@ class TermReader {
   template <class Body>
   void for_parts(const Block& block, const Body& body) {
     if (block.size > kBlock) return body(gathered(block));
-    const bool gathers = fused_ && !(job_[kTable] ? block.row : block.segment).consecutive;
+    const bool gathers = fused_ && !(in_table_ ? block.row : block.segment).consecutive;
     const int longest = gathers || fits_registers<A>(job_.width) ? kBlock : kLap;
     block.split(std::min(longest, rows_in_buffer(fused_ ? heads_ : job_.width)),
                 [&](const Block& part) { body(fused_ ? gathered(part) : computed(part)); });
@@ -150,7 +172,7 @@ class TermReader {
 
  private:
   Terms<A> gathered(const Block& part) {
-    const Index rows = job_[kTable] ? part.row : part.segment;
+    const Index rows = in_table_ ? part.row : part.segment;
     const A* weights = nullptr;
     if (Array array = job_[kWeights]) {
       array.data += job_.column / job_.head_width * bytes_of(array.type);
@@ -161,7 +183,7 @@ class TermReader {
     }
     const char* data = source_.data + rows.first * source_.row_bytes();
     const int head_width = job_.width / heads_;
-    const int64_t length = !job_[kTable]    ? job_.num_segments
+    const int64_t length = !in_table_       ? job_.num_segments
                            : job_[kIndices] ? job_.table_rows
                                             : job_.edges;
     return {data,
@@ -174,7 +196,8 @@ class TermReader {
             heads_,
             head_width,
             part.groups(job_),
-            static_cast<uint32_t>(length)};
+            static_cast<uint32_t>(length),
+            ties_};
   }
 
   Terms<A> computed(const Block& part) {
@@ -185,8 +208,10 @@ class TermReader {
   }
 
   const Job& job_;
-  const Array source_;
-  bool fused_;
+  const Ties ties_;
+  const bool in_table_;  // Whether the source is read at the table's end of each edge.
+  Array source_;
+  bool fused_ = true;
   int heads_ = 1;
   Buffer<A> buffer_;
 };

@@ -1,0 +1,74 @@
+"""The gradient of a gathered extreme, whose ties the CPU's sweeps find as they go."""
+
+import jax
+import numpy as np
+import pytest
+
+import jsegment
+from tests.support import KERNELS, integers, random_ids
+
+pytestmark = [KERNELS, pytest.mark.once]
+ROWS, SEGMENTS = 60, 45
+
+
+def tied(table, indices, ids, tolerance):
+    """Whether each element of each live edge ties, and the two ends of those edges."""
+    live = np.flatnonzero((indices >= 0) & (ids >= 0))
+    rows, largest = table[indices[live]], np.full((SEGMENTS, table.shape[1]), -np.inf)
+    with np.errstate(invalid="ignore"):
+        np.maximum.at(largest, ids[live], rows)
+        center = largest[ids[live]]
+        near = (np.abs(rows - center) <= tolerance) | (rows == center)
+    return near | (np.isnan(rows) & np.isnan(center)), indices[live], ids[live]
+
+
+def summed(terms, groups, size):
+    totals = np.zeros((size, terms.shape[1]))
+    np.add.at(totals, groups, terms)
+    return totals
+
+
+def check(widths, indices, ids, ties, tolerance):
+    def derivatives(table, tangent, cotangent):
+        def reduce(table):
+            return jsegment.gather_reduce(
+                table, indices, ids, SEGMENTS, op="max", ties=ties, tie_atol=tolerance
+            )
+
+        _, forward = jax.linearize(reduce, table)
+        return forward(tangent), *jax.linear_transpose(forward, table)(cotangent)
+
+    def draw(n):
+        table = 7 * integers(ROWS, n) + integers(ROWS, n, seed=3)
+        return table, integers(ROWS, n, seed=1), integers(SEGMENTS, n, seed=2)
+
+    problems = [draw(width) for width in widths]
+    for table, tangent, _ in problems:
+        table[3, -1], table[4:9, 0], table[:, 1], table[::2, 2] = np.nan, np.inf, 0.0, -0.0
+        table[7, 3], tangent[7, 3] = -99, np.nan  # It never ties, so it must not spread.
+    results = jax.jit(lambda problems: [derivatives(*each) for each in problems])(problems)
+    for (table, tangent, cotangent), (pushed, pulled) in zip(problems, results, strict=True):
+        mask, rows, groups = tied(table, indices, ids, tolerance)
+        counts = np.maximum(summed(mask, groups, SEGMENTS), 1) if ties == "split" else 1
+        sums = summed(np.where(mask, tangent[rows], 0), groups, SEGMENTS)
+        np.testing.assert_allclose(pushed, sums / counts, rtol=2e-7)
+        shares = mask * (cotangent / counts)[groups]
+        error = np.abs(pulled - summed(shares, rows, ROWS))
+        assert (error <= 1e-5 * summed(np.abs(shares), rows, ROWS)).all()
+
+
+@pytest.mark.parametrize(("ties", "tolerance"), [("split", 0), ("split", 1.5), ("all", 1)])
+def test_each_count_of_vectors(ties, tolerance):
+    # Either side of one vector and of kNarrow, then whole and overlapping tiles, and two panels.
+    widths = (7, 8, 15, 16, 17, 33, 50, 64, 90, 129, 530) if not tolerance else (16, 41, 130)
+    indices, ids = random_ids(1300, ROWS, seed=1), random_ids(1300, SEGMENTS, ordered=True)
+    check(widths, indices, ids, ties, tolerance)
+
+
+@pytest.mark.parametrize("order", ["ids", "indices", "neither"])
+@pytest.mark.parametrize("count", [2 * ROWS + 1023, 2 * ROWS + 1024, 20_000])  # Sorted, or not.
+def test_each_order_with_padding(order, count):
+    indices = random_ids(count, ROWS, ordered=order == "indices", seed=1)
+    ids = random_ids(count, SEGMENTS, ordered=order == "ids")
+    indices[[5, count // 2]] = ids[[700, count - 3]] = -1
+    check((24,), indices, ids, "split", 0)
