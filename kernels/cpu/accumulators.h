@@ -192,6 +192,8 @@ struct Accumulators {
     };
     const auto expect = [&](int64_t group) JSEGMENT_LAMBDA {
       prefetch(totals, group * width * sizeof(A), 1);
+      // Such a total may end in the next cache line.
+      if (width & (width - 1)) prefetch(totals + width - 1, group * width * sizeof(A), 1);
       if constexpr (kCount == Count::kGroups) prefetch(ticks, group, 1);
     };
     int64_t i = 0;
@@ -289,7 +291,13 @@ struct Accumulators {
     const bool repeats = !terms.consecutive && is_near(list, size);
     const int64_t reach = self.groups + (terms.consecutive || repeats ? 0 : terms.rows);
     const int early = rows_ahead_of_pair(reach * width * sizeof(A), kBytes);
-    const int64_t lead = early ? early : kAhead / 2;  // A stream is asked for in any case.
+    const int64_t total_bytes = width * sizeof(A), row_bytes = terms.stride * sizeof(T);
+    const bool straddles =
+        reach * total_bytes > kFarTableBytes &&
+        (can_straddle(totals, total_bytes, total_bytes, kLines) ||
+         (reach > self.groups && can_straddle(data, row_bytes, width * sizeof(T), kRowLines)));
+    // A stream is asked for in any case.
+    const int64_t lead = straddles && kLines == 1 ? kAhead : early ? early : kAhead / 2;
     const Cache for_totals = cache_for(early);
     const Cache for_rows = terms.consecutive ? Cache::kFirst : repeats ? Cache::kNone : for_totals;
     const auto at = [width](int k) JSEGMENT_LAMBDA { return k < K - 1 ? k * N : width - N; };
@@ -314,12 +322,11 @@ struct Accumulators {
       unrolled<K>([&](int k) JSEGMENT_LAMBDA { store<A, N>(total + at(k), sums[k]); });
       self.tick(ticks, group >> bits);
     };
-    const int64_t total_bytes = width * sizeof(A), row_bytes = terms.stride * sizeof(T);
     int64_t i = 0;
     if constexpr (!kIsHalf<T> && kWeights != Weights::kEachHead && kVectorBytes > 16 &&
                   kBytes <= kUnrolledRowBytes) {
       // Hints that come together would hold up those for a stream of rows.
-      const bool in_turns = !terms.consecutive || for_totals == Cache::kNone;
+      const bool in_turns = !straddles && (!terms.consecutive || for_totals == Cache::kNone);
       for (constexpr int kTurn = 4; in_turns && i + kTurn <= size; i += kTurn) {
         if (i % kPiece == 0) terms.expect_lists(i, weighted);
         prefetch_rows<kTurn>(for_totals, totals, groups + i + lead, total_bytes, kLines);
@@ -327,11 +334,17 @@ struct Accumulators {
         unrolled<kTurn>([&](int k) JSEGMENT_LAMBDA { add_edge(i + k); });
       }
     }
-    for (; i < size; ++i) {
-      if (i % kPiece == 0) terms.expect_lists(i, weighted);
-      prefetch_row(for_totals, totals, groups[i + lead] * total_bytes, kLines);
-      prefetch_row(for_rows, data, list[i + lead] * row_bytes, kRowLines);
-      add_edge(i);
+    while (i < size) {
+      terms.expect_lists(i, weighted);
+      for (const int64_t end = std::min(size, i + kPiece); i < end; ++i) {
+        prefetch_row(for_totals, totals, groups[i + lead] * total_bytes, kLines);
+        prefetch_row(for_rows, data, list[i + lead] * row_bytes, kRowLines);
+        if (__builtin_expect(straddles, 0)) {
+          prefetch(totals + width - 1, groups[i + lead] * total_bytes, 1);
+          prefetch(data + width - 1, list[i + lead] * row_bytes, 1);
+        }
+        add_edge(i);
+      }
     }
   }
 

@@ -62,10 +62,9 @@ class Lookahead {
   static JSEGMENT_INLINE Hints for_table(const char* data, int64_t rows, int64_t row_bytes,
                                          int64_t bytes) {
     const int lead = rows_ahead_in(rows * row_bytes, kBytes);
-    const uintptr_t offsets = row_bytes | reinterpret_cast<uintptr_t>(data) | 64;
-    const int64_t worst_offset = 64 - (offsets & -offsets);
     const bool far = rows * row_bytes > kFarTableBytes;
-    return {cache_for(lead), lead, 0, kBytes > 16 && far && worst_offset + bytes > 64 * kLines};
+    return {cache_for(lead), lead, 0,
+            kBytes > 16 && far && can_straddle(data, row_bytes, bytes, kLines)};
   }
 
   const Hints hints_;

@@ -21,6 +21,13 @@ enum class Cache { kNone, kFirst, kSecond };
 // Where rows go that are asked for so many early.
 constexpr Cache cache_for(int lead) { return lead ? Cache::kFirst : Cache::kNone; }
 
+// Whether `bytes` bytes from the start of some row can reach past so many cache lines.
+inline bool can_straddle(const void* matrix, int64_t row_bytes, int64_t bytes, int64_t lines) {
+  const uintptr_t offsets = row_bytes | reinterpret_cast<uintptr_t>(matrix) | 64;
+  const int64_t worst_offset = 64 - (offsets & -offsets);
+  return worst_offset + bytes > 64 * lines;
+}
+
 // Asks for `lines` cache lines, from the start of a row of a matrix on.
 template <class Count>
 JSEGMENT_INLINE void prefetch_row(Cache cache, const void* matrix, int64_t offset, Count lines) {

@@ -177,7 +177,8 @@ def test_narrow_and_widened_rows_in_each_loop(ordered, segments, dtype):
 
 @pytest.mark.parametrize("segments", [300, 2**17, 2**17 + 1])  # Either side of kUnrolledGroups.
 def test_narrow_rows_that_repeat_as_in_the_gradient_of_sorted_edges(segments):
-    tables = [integers(ROWS, n) for n in (2, 3, 4, 8, 16)]
+    # With 7 columns, the many totals are past kFarTableBytes, and straddle cache lines.
+    tables = [integers(ROWS, n) for n in (2, 3, 4, 7, 8, 16)]
     indices, ids = random_ids(1303, ROWS, ordered=True, padding=0.01), random_ids(1303, segments)
     ids[::5], ids[1::5], weights = 6, segments - 1, integers(1303, seed=2)  # These two end laps.
 
