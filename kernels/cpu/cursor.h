@@ -56,8 +56,8 @@ class Cursor {
     const int32_t* groups = terms.groups;
     const int size = terms.size;
     // Rows that are a group each need only be copied.
-    const bool may_copy =
-        terms.consecutive && !terms.weights && int64_t{groups[size - 1]} - groups[0] == size - 1;
+    const bool may_copy = terms.consecutive && !terms.weights && !terms.probes &&
+                          int64_t{groups[size - 1]} - groups[0] == size - 1;
     const bool scalars = width_ == 1 && terms.consecutive;
     if (scalars || may_copy) {
       const bool sorted =

@@ -42,6 +42,11 @@ class Lookahead {
     }
   }
 
+  // For a loop with so much to compute that a needless hint costs less than a test.
+  JSEGMENT_INLINE Hints always() const {
+    return {Cache::kFirst, hints_.lead, hints_.beyond, hints_.straddles};
+  }
+
   // Asks for the row that is `offset` bytes past `data`.
   JSEGMENT_INLINE void expect(Hints known, const void* data, uint64_t offset) const {
     constexpr int64_t kLastLine = 64 * (kLines - 1);

@@ -72,7 +72,7 @@ template <class A>
 ShortRuns<A> find_short_runs(const Terms<A>& terms, int64_t width, int64_t groups) {
   const int64_t size = terms.size, span = int64_t{terms.groups[size - 1]} - terms.groups[0] + 1;
   const int64_t longest = short_run(width * sizeof(A), groups);
-  if (terms.type != kTypeOf<A> || terms.heads > 1 || terms.ties) return {};
+  if (terms.type != kTypeOf<A> || terms.heads > 1 || terms.probes) return {};
   if (span < 2 || span * longest < size) return {};
   const int runs = count_runs(terms.groups, size);
   if (runs * longest < size) return {};

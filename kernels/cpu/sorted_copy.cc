@@ -6,7 +6,7 @@
 #include "cpu/edges.h"
 #include "cpu/lists.h"
 #include "cpu/prefetch.h"
-#include "cpu/terms.h"
+#include "cpu/probes.h"
 
 namespace jsegment {
 namespace {
@@ -107,7 +107,8 @@ bool SortedCopy::pays(const Job& job) {
   const bool numbers_edges = job.factor == Factor::kFirst || job.factor == Factor::kPosition;
   if (numbers_edges || job.width < kNarrow || job.edges < kRunToCopy / 2 * job.groups() + kBlock)
     return false;
-  if (sweeps_ties(job)) return true;  // A scatter would find them in a pass of its own.
+  // A scatter would take another pass for the factor.
+  if (job[kIndices] && probing(job) != Probing::kNone) return true;
   const int64_t weights = weight_bytes(job) > 4 ? weight_bytes(job) : 0;
   return job.width * kCopiedBytes >= narrowest(job) * (kCopiedBytes + weights);
 }

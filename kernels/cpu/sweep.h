@@ -53,7 +53,7 @@ struct Sweep {
 // Each special case is a loop to compile, so only the usual kind of sum has them all.
 template <class Combine, class T, Weights kWeights>
 constexpr bool kIsUsual =
-    std::is_same_v<Combine, Sum> && std::is_same_v<T, float> && kWeights <= Weights::kOne;
+    std::is_same_v<Combine, Sum> && std::is_same_v<T, float> && kWeights != Weights::kEachHead;
 
 // Tiles of more than two vectors have a loop for every so many.
 template <class Combine, class T, Weights kWeights>
@@ -92,20 +92,10 @@ class TileTotals {
     }
   }
 
-  // Adds the row, or 1 for integers, in the columns where two others tie.
-  JSEGMENT_INLINE void add_ties(const T* row, const float* a, const float* b, float tolerance) {
-    const auto add_where = [&](const auto& tie) JSEGMENT_LAMBDA {
-      unrolled<K>([&](int k) JSEGMENT_LAMBDA {
-        const auto mask = tie(load<float, N>(a + at_[k]), load<float, N>(b + at_[k]));
-        piece_[k] += mask ? (std::is_integral_v<A> ? splat<V>(A{1}) : read(row, k)) : V{};
-      });
-    };
-    using F = Register<float, N>;
-    if (tolerance > 0) {
-      add_where([=](F x, F y) JSEGMENT_LAMBDA { return are_close(x, y, tolerance); });
-    } else {
-      add_where([](F x, F y) JSEGMENT_LAMBDA { return are_equal(x, y); });
-    }
+  // Adds term(column) to each vector.
+  template <class Term>
+  JSEGMENT_INLINE void add(const Term& term) {
+    unrolled<K>([&](int k) JSEGMENT_LAMBDA { piece_[k] += term(at_[k]); });
   }
 
   JSEGMENT_INLINE void end_piece() {
@@ -153,7 +143,8 @@ class TileTotals {
 
 // Each edge is checked by two comparisons whose branches are not taken. To check a vector at a time
 // takes more instructions than that, during which no row is asked for.
-template <class Combine, class T, Weights kWeights, int N, int K, bool kMasked = false, class A>
+template <class Combine, class T, Weights kWeights, int N, int K, bool kMasked = false,
+          Probing kProbing = Probing::kNone, class A>
 void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   const char* const data = static_cast<const char*>(terms.data) + tile.begin * sizeof(T);
   const int64_t row_bytes = terms.stride * sizeof(T), size = terms.size;
@@ -162,30 +153,29 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   constexpr int kSpare = (K > 2 ? kVectorStep<Combine, T, kWeights> : 1) * N * sizeof(T);
   const Lookahead<K * N * sizeof(T), kSpare> lookahead(terms, data, row_bytes,
                                                        tile.size() * sizeof(T));
-  constexpr bool kUnrolls =
-      kIsUsual<Combine, T, kWeights> && kVectorBytes > 16 && K * N * sizeof(T) <= kUnrolledRowBytes;
+  constexpr bool kProbes = kProbing != Probing::kNone;
+  ProbedTile<kProbing> probed(kProbes ? *terms.probes : Probes(), terms.stride, tile.begin);
+  constexpr bool kUnrolls = !kProbes && kIsUsual<Combine, T, kWeights> && kVectorBytes > 16 &&
+                            K * N * sizeof(T) <= kUnrolledRowBytes;
   A* to = sweep.first;
   int64_t i = 0, count = 1;
   const auto add_runs = [&](Hints hints) JSEGMENT_LAMBDA {
     const uint32_t* const later = list + hints.lead;
     for (int32_t group = terms.groups[0];;) {
       terms.expect_lists(i, kWeights == Weights::kOne, kSweptListAhead);
+      if constexpr (kProbes) probed.start(group, K * N * sizeof(float));
       const int64_t end = std::min(size, i + kPiece);
-      [[maybe_unused]] const float* of_group = nullptr;
-      if constexpr (kWeights == Weights::kTies) {
-        of_group = terms.ties.of_groups + group * terms.stride + tile.begin;
-        prefetch(of_group, kTotalsAhead * row_bytes, K * N * sizeof(float));
-      }
       const auto add = [&]() JSEGMENT_LAMBDA {
         if (__builtin_expect(terms.groups[i] != group || list[i] >= terms.rows, 0)) return false;
+        lookahead.expect(hints, data, later[i] * row_bytes);
         const auto* row = reinterpret_cast<const T*>(data + list[i] * row_bytes);
-        if constexpr (kWeights == Weights::kTies) {
-          const float* const gathered = terms.ties.gathered + tile.begin;
-          if (!std::is_integral_v<A>) lookahead.expect(hints, data, later[i] * row_bytes);
-          lookahead.expect(hints, gathered, later[i] * row_bytes);
-          totals.add_ties(row, gathered + list[i] * terms.stride, of_group, terms.ties.tolerance);
+        if constexpr (kProbes) {
+          probed.for_gathered([&](const float* matrix) JSEGMENT_LAMBDA {
+            lookahead.expect(hints, matrix, later[i] * row_bytes);
+          });
+          probed.with_terms(row, list[i],
+                            [&](const auto& term) JSEGMENT_LAMBDA { totals.add(term); });
         } else {
-          lookahead.expect(hints, data, later[i] * row_bytes);
           totals.add(row, terms.weights, i);
         }
         ++i;
@@ -214,7 +204,11 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
       }
     }
   };
-  lookahead.template with_hints<Combine, A>(add_runs);
+  if constexpr (kProbes) {
+    add_runs(lookahead.always());
+  } else {
+    lookahead.template with_hints<Combine, A>(add_runs);
+  }
   totals.end_run(sweep.last + tile.begin);
   sweep.end(i, count);
 }
@@ -252,19 +246,27 @@ void sweep_narrow(const Terms<A>& terms, const Sweep<A>& sweep) {
 }
 
 // Cuts the columns into tiles that fit in the registers.
-template <class Combine, class T, Weights kWeights, class A>
-void sweep_tiles(const Terms<A>& terms, const Sweep<A>& sweep) {
-  const Tiles tiles = Tiles::of_at_most(kMostVectors<Combine, T, kWeights>, kLanes<A>, sweep.width);
-  for (int i = 0; i < tiles.count; ++i) sweep_vectors<Combine, T, kWeights>(terms, sweep, tiles[i]);
-}
-
 template <class Combine, Weights kWeights, class A>
 void sweep_columns(const Terms<A>& terms, const Sweep<A>& sweep) {
+  constexpr int N = kLanes<A>;
   with_stored<A>(terms.type, [&](auto stored) {
     using T = decltype(stored);
-    if (sweep.width < kLanes<A>) return sweep_narrow<Combine, T, kWeights>(terms, sweep);
-    sweep_tiles<Combine, T, kWeights>(terms, sweep);
+    if (sweep.width < N) return sweep_narrow<Combine, T, kWeights>(terms, sweep);
+    const Tiles tiles = Tiles::of_at_most(kMostVectors<Combine, T, kWeights>, N, sweep.width);
+    for (int i = 0; i < tiles.count; ++i)
+      sweep_vectors<Combine, T, kWeights>(terms, sweep, tiles[i]);
   });
+}
+
+template <Probing kProbing, class A>
+void sweep_probed(const Terms<A>& terms, const Sweep<A>& sweep) {
+  constexpr int N = kLanes<A>;
+  const Tiles tiles = Tiles::of_at_most(kProbedVectors, N, sweep.width);
+  for (int i = 0; i < tiles.count; ++i) {
+    with_count<kProbedVectors>(parts_of(tiles[i].size(), N), [&](auto vectors) {
+      sweep_tile<Sum, float, Weights::kNone, N, vectors, false, kProbing>(terms, sweep, tiles[i]);
+    });
+  }
 }
 
 // Several passes over consecutive rows, for a few columns each, would not read memory in order.
@@ -291,8 +293,15 @@ void sweep_in_memory(const Terms<A>& terms, const Sweep<A>& sweep) {
 template <class Combine, class A>
 void sweep_rows(const Terms<A>& terms, const Sweep<A>& sweep) {
   sweep.start_run(terms, 0, 0);
-  if constexpr (std::is_same_v<Combine, Sum> && sizeof(A) == sizeof(float)) {
-    if (terms.ties) return sweep_tiles<Sum, A, Weights::kTies>(terms, sweep);
+  if constexpr (std::is_same_v<Combine, Sum> && std::is_same_v<A, int32_t>) {
+    if (terms.probes) return sweep_probed<Probing::kCount>(terms, sweep);
+  } else if constexpr (std::is_same_v<Combine, Sum> && std::is_same_v<A, float>) {
+    switch (terms.probes ? terms.probes->kind : Probing::kNone) {
+      case Probing::kDeviation: return sweep_probed<Probing::kDeviation>(terms, sweep);
+      case Probing::kWhereTied: return sweep_probed<Probing::kWhereTied>(terms, sweep);
+      case Probing::kScaled: return sweep_probed<Probing::kScaled>(terms, sweep);
+      default: break;
+    }
   }
   const bool usual = std::is_same_v<Combine, Sum> && terms.type == Type::kF32 && terms.heads == 1;
   const bool held =

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "cpu/heads.h"
+#include "cpu/probes.h"
 #include "cpu/rows.h"
-#include "cpu/ties.h"
 
 namespace jsegment {
 
@@ -25,8 +25,8 @@ int rows_ahead(int64_t width) {
   return std::clamp<int64_t>(kStreamAhead / (width * sizeof(A)), kFewestRowsAhead, kAhead);
 }
 
-// How a loop finds the weight for a vector of a row. A tie weighs each element by 1 or 0.
-enum class Weights { kNone, kOne, kEachHead, kTies };
+// How a loop finds the weight for a vector of a row.
+enum class Weights { kNone, kOne, kEachHead };
 
 // Terms as a reduction reads them: row i is at data + list[i] * stride, times its weights.
 template <class A>
@@ -40,8 +40,8 @@ struct Terms {
   const A* weights;  // Null, or `heads` for each row.
   int heads, head_width;
   const int32_t* groups;
-  uint32_t rows;  // The list's entries should be below this.
-  Ties ties{};    // Only for a sweep. Integer terms are then 1, and their data is not read.
+  uint32_t rows;                   // The list's entries should be below this.
+  const Probes* probes = nullptr;  // Only a sweep is given any.
 
   // All but the first `count`, whose list then no longer starts at 0.
   Terms after(int count) const {
@@ -102,17 +102,6 @@ inline bool sums_gathered(const Job& job) {
   return job.op == Op::kSum && job.factor == Factor::kNone && reads_other_end(job);
 }
 
-// Whether a sweep can find the job's ties itself, to count them or to sum their gathered rows.
-inline bool sweeps_ties(const Job& job) {
-  if (job.op != Op::kSum || job.factor != Factor::kTie || !job[kIndices]) return false;
-  if (job.width < kLanes<float> || job[kWeights] || job[kProbeWeights]) return false;
-  if (job[kProbe].type != Type::kF32 || job[kCenter].type != Type::kF32) return false;
-  const Array& rows = job[job.by_ids() ? kTable : kSegments];
-  if (job[job.by_ids() ? kSegments : kTable]) return false;
-  return rows ? rows.type == Type::kF32 && job[kOut].type == Type::kF32
-              : job[kOut].type == Type::kS32;
-}
-
 // Hands a block to a reduction. Gathered rows and their weights go straight into its loop. Any
 // other term is first computed into a buffer, which needs no loop of its own for each kind.
 template <class A>
@@ -120,13 +109,12 @@ class TermReader {
  public:
   explicit TermReader(const Job& job, bool for_sweep = false)
       : job_(job),
-        ties_(for_sweep && sweeps_ties(job) ? Ties(job) : Ties()),
-        in_table_(ties_ ? job.by_ids() : job[kTable].present),
-        source_(job[in_table_ ? kTable : kSegments]) {
-    if (ties_) {
-      if (!source_) source_ = {job[kProbe].data, job[kProbe].stride, Type::kS32, true};
-      return;
-    }
+        probes_(for_sweep && sizeof(A) == sizeof(float) ? Probes(job) : Probes()),
+        in_table_(probes_ ? job.by_ids() : job[kTable].present),
+        source_(job[probes_.are_rows() ? kProbe
+                    : in_table_        ? kTable
+                                       : kSegments]) {
+    if (probes_) return;
     const bool fills_vector = job.width >= kLanes<A>;
     // Scalars, and narrow rows that must be widened, do better side by side in a buffer. But a sum
     // that gathers them has loops of its own.
@@ -149,7 +137,7 @@ class TermReader {
 
   // Whether terms only point at their rows, through the one list that is not their groups.
   bool only_points() const {
-    return ties_ || (fused_ && (!job_[kIndices] || reads_other_end(job_)));
+    return probes_ || (fused_ && (!job_[kIndices] || reads_other_end(job_)));
   }
 
   // The most edges in a block of such terms. Past kBlock, they must need no buffer and no list of
@@ -197,7 +185,7 @@ class TermReader {
             head_width,
             part.groups(job_),
             static_cast<uint32_t>(length),
-            ties_};
+            probes_ ? &probes_ : nullptr};
   }
 
   Terms<A> computed(const Block& part) {
@@ -208,9 +196,9 @@ class TermReader {
   }
 
   const Job& job_;
-  const Ties ties_;
+  const Probes probes_;
   const bool in_table_;  // Whether the source is read at the table's end of each edge.
-  Array source_;
+  const Array source_;
   bool fused_ = true;
   int heads_ = 1;
   Buffer<A> buffer_;

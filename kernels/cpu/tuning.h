@@ -94,6 +94,7 @@ constexpr int kStreamedVectors = kVectorsInRegisters;
 #else
 constexpr int kStreamedVectors = 8;
 #endif
+constexpr int kProbedVectors = 8;  // The same for a sweep that computes a factor.
 // Dot products and scatters are unrolled for rows of up to this many vectors. On far rows, a loop
 // over the vectors took over twice as long.
 constexpr int kUnrolledVectors = 8;

@@ -1,4 +1,4 @@
-"""The gradient of a gathered extreme, whose ties the CPU's sweeps find as they go."""
+"""Ties and deviations, which the CPU's sweeps compute as they go."""
 
 import jax
 import numpy as np
@@ -28,7 +28,7 @@ def summed(terms, groups, size):
     return totals
 
 
-def check(widths, indices, ids, ties, tolerance):
+def check_ties(widths, indices, ids, ties, tolerance):
     def derivatives(table, tangent, cotangent):
         def reduce(table):
             return jsegment.gather_reduce(
@@ -57,12 +57,39 @@ def check(widths, indices, ids, ties, tolerance):
         assert (error <= 1e-5 * summed(np.abs(shares), rows, ROWS)).all()
 
 
+def mean(terms, groups, size):
+    return summed(terms, groups, size) / np.bincount(groups, minlength=size).clip(1)[:, None]
+
+
+def deviations(rows, groups, size):
+    return rows - mean(rows, groups, size)[groups]
+
+
+def check_deviations(widths, indices, ids):
+    def value_and_gradient(table, cotangent):
+        value, backward = jax.vjp(
+            lambda x: jsegment.gather_reduce(x, indices, ids, SEGMENTS, op="var"), table
+        )
+        return value, *backward(cotangent)
+
+    problems = [(1000 + integers(ROWS, n), integers(SEGMENTS, n, seed=2)) for n in widths]
+    results = jax.jit(lambda problems: [value_and_gradient(*each) for each in problems])(problems)
+    live = (indices >= 0) & (ids >= 0)
+    rows, groups = indices[live], ids[live]
+    for (table, cotangent), (value, gradient) in zip(problems, results, strict=True):
+        apart = deviations(table[rows].astype(float), groups, SEGMENTS)
+        np.testing.assert_allclose(value, mean(apart**2, groups, SEGMENTS), rtol=1e-5)
+        shares = 2 * apart * cotangent[groups] / np.bincount(groups)[groups, None]
+        error = np.abs(gradient - summed(shares, rows, ROWS))
+        assert (error <= 1e-5 * summed(np.abs(shares), rows, ROWS)).all()
+
+
 @pytest.mark.parametrize(("ties", "tolerance"), [("split", 0), ("split", 1.5), ("all", 1)])
-def test_each_count_of_vectors(ties, tolerance):
+def test_ties_in_each_count_of_vectors(ties, tolerance):
     # Either side of one vector and of kNarrow, then whole and overlapping tiles, and two panels.
     widths = (7, 8, 15, 16, 17, 33, 50, 64, 90, 129, 530) if not tolerance else (16, 41, 130)
     indices, ids = random_ids(1300, ROWS, seed=1), random_ids(1300, SEGMENTS, ordered=True)
-    check(widths, indices, ids, ties, tolerance)
+    check_ties(widths, indices, ids, ties, tolerance)
 
 
 @pytest.mark.parametrize("order", ["ids", "indices", "neither"])
@@ -71,4 +98,40 @@ def test_each_order_with_padding(order, count):
     indices = random_ids(count, ROWS, ordered=order == "indices", seed=1)
     ids = random_ids(count, SEGMENTS, ordered=order == "ids")
     indices[[5, count // 2]] = ids[[700, count - 3]] = -1
-    check((24,), indices, ids, "split", 0)
+    check_ties((24,), indices, ids, "split", 0)
+    check_deviations((24,), indices, ids)
+
+
+def test_deviations_in_each_count_of_vectors():
+    indices, ids = random_ids(1300, ROWS, seed=1), random_ids(1300, SEGMENTS, ordered=True)
+    check_deviations((7, 8, 16, 17, 33, 50, 64, 90, 129), indices, ids)
+
+
+# Long runs, short ones, and a row for each segment.
+@pytest.mark.parametrize("segments", [3, 900, 2200])
+def test_consecutive_rows(segments):
+    ids = np.sort(np.arange(2200) % segments)
+    ids[[1030, 2150]] = -1
+    live = ids >= 0
+
+    def results(data):
+        largest = jax.grad(
+            lambda x: jsegment.unsorted_segment_max(x, ids, segments, ties="split").sum()
+        )
+        return jsegment.segment_var(data, ids, segments), largest(data)
+
+    # Either side of one vector, and of kProbedVectors.
+    arrays = [1000 + integers(2200, n) for n in (7, 8, 16, 20, 64, 65, 128, 129)]
+    for data, (var, shares) in zip(
+        arrays, jax.jit(lambda x: [*map(results, x)])(arrays), strict=True
+    ):
+        rows, groups = data[live].astype(float), ids[live]
+        np.testing.assert_allclose(
+            var, mean(deviations(rows, groups, segments) ** 2, groups, segments), 1e-5
+        )
+        largest = np.zeros((segments, data.shape[1]))
+        np.maximum.at(largest, groups, rows)
+        mask = rows == largest[groups]
+        np.testing.assert_allclose(
+            shares[live], mask / summed(mask, groups, segments)[groups], 2e-7
+        )
