@@ -17,7 +17,12 @@ from jsegment._dtypes import INT32, accumulator
 _SHORT = 160
 # On CPU, XLA compiles this many elements into the loop around them, for less than any call costs.
 _SMALL_CALL = 4096
-_FEW_SCALARS = 512  # And it sums this many scalars in float64 for less.
+# It also fuses whatever computes the rows. Unless they are gathered or scaled, that stays ahead up
+# to so many edges and elements.
+_FEW_EDGES, _FEW_ELEMENTS = 512, 2**14
+# Past _SHORT edges, it sums rows of up to this width in float64 at no cost. Wider ones get totals
+# for each stretch of edges, which is cheap up to so many segments.
+_WIDEST_DOUBLE, _STRETCH, _STRETCHED_SEGMENTS = 2, 128, 64
 # Up to this many elements, an example of a batch costs the kernels more to set up than to reduce.
 _SMALL_EXAMPLE = 400
 _LARGE_BATCH = 2**14  # Elements in all the examples, from which it pays to transpose them.
@@ -48,6 +53,7 @@ _MOST_CUDA_BATCH_AXES = 8  # As in kernels/cuda/arguments.h.
 XLA_STEPS = frozenset({Op.others})
 _SCANS = (Op.cumsum, Op.others, Op.rank, Op.top)
 _FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16, np.float16)))
+_INLINED = (np.dtype(np.float32), INT32)
 _EXPORTED = "an exported module must run without jsegment"
 _SPLIT = "jit splits it over devices, and would gather the rows for a kernel"
 
@@ -87,9 +93,7 @@ def choose(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:
         # Given the hint, XLA gives each run of rows a warp, with a thread for each column.
         spec = replace(spec, ids_sorted=False)
     if route is Route.xla and platform.name == "cpu" and not platform.exporting:
-        spec = replace(
-            spec, wide_totals=spec.implementation is None and _needs_double(spec, shapes)
-        )
+        spec = _standing_in(spec, shapes) if spec.implementation is None else spec
     return Choice(route, reason, spec)
 
 
@@ -157,11 +161,24 @@ def _on_cpu(spec: Spec, shapes: Shapes) -> tuple[Route, str]:
     if many and elements <= _SMALL_EXAMPLE and _differ_only_in_rows(spec, shapes):
         return Route.columns, "the examples are many and small, and share their ids"
     scalar_sum = spec.op is Op.sum and math.prod(spec.features(shapes)) == 1
-    short = spec.edges(shapes) <= (_FEW_SCALARS if scalar_sum and not many else _SHORT)
+    short = spec.edges(shapes) <= (_FEW_EDGES if scalar_sum and not many else _SHORT)
     small = short and elements <= (_SMALL_EXAMPLE if many else _SMALL_CALL)
-    if small and spec.op not in _SCANS:
+    if (small and spec.op not in _SCANS) or _is_few(spec, shapes):
         return Route.xla, "it is so small that XLA's inline loop costs less than a call"
     return Route.cpu, "they are faster at this size"
+
+
+def _is_few(spec: Spec, shapes: Shapes) -> bool:
+    edges, width = spec.edges(shapes), math.prod(spec.features(shapes))
+    plain = shapes.indices is None and spec.scale is Scale.none and spec.slot is not Slot.weights
+    if not plain or spec.op not in (Op.sum, Op.max, Op.min) or spec.dtype not in _INLINED:
+        return False
+    elements = spec.examples(shapes) * max(edges, spec.num_segments) * width
+    if _drifts(spec, shapes):
+        cheap = width <= _WIDEST_DOUBLE or _has_stretches(spec, shapes)
+    else:
+        cheap = spec.op is Op.sum or _fills_vectors(width)
+    return edges <= _FEW_EDGES and elements <= _FEW_ELEMENTS and cheap
 
 
 def _on_cuda(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str]:
@@ -201,12 +218,35 @@ def _differ_only_in_rows(spec: Spec, shapes: Shapes) -> bool:
     return by_column and bool(batched) and batched <= BY_COLUMN
 
 
-def _needs_double(spec: Spec, shapes: Shapes) -> bool:
-    """Whether XLA must sum in float64, to be as accurate as the CPU kernel that it stands for."""
-    # A mean may be in range where its sum is not.
-    scaled = spec.scale is not Scale.none and spec.dtype in (np.float32, jnp.bfloat16)
+def _standing_in(spec: Spec, shapes: Shapes) -> Spec:
+    """How XLA is as accurate as the CPU kernel that it stands for, at the least cost."""
+    if spec.op is not Op.sum or not spec.reduces(shapes):
+        # A second scatter, to find the empty groups, takes longer than a pass over so few.
+        few = spec.num_segments <= _SMALL_CALL
+        return replace(spec, keyed=few and _fills_vectors(math.prod(spec.features(shapes))))
+    if spec.scale is not Scale.none:  # A mean may be in range where its sum is not.
+        return replace(spec, wide_totals=spec.dtype in (np.float32, jnp.bfloat16))
+    if _drifts(spec, shapes) and _has_stretches(spec, shapes):
+        return replace(spec, stretch=_STRETCH)
+    return replace(spec, wide_totals=_drifts(spec, shapes))
+
+
+def _drifts(spec: Spec, shapes: Shapes) -> bool:
+    """Whether a plain float32 scatter could round too often."""
     sums = spec.op is Op.sum and spec.reduces(shapes)
-    return sums and (scaled or (spec.dtype == np.float32 and spec.edges(shapes) > _SHORT))
+    return sums and spec.dtype == np.float32 and spec.edges(shapes) > _SHORT
+
+
+def _has_stretches(spec: Spec, shapes: Shapes) -> bool:
+    groups = max(spec.num_segments, spec.table_rows)
+    few = spec.edges(shapes) <= _FEW_EDGES and groups <= _STRETCHED_SEGMENTS
+    plain = shapes.fill is None and spec.devices == 1
+    return few and plain and math.prod(spec.features(shapes)) > _WIDEST_DOUBLE
+
+
+def _fills_vectors(width: int) -> bool:
+    """On other rows, XLA's maximum of integers is slower than that of floats."""
+    return width in (1, 2, 4) or width % 8 == 0
 
 
 def _missing_kernel(spec: Spec, shapes: Shapes, platform: Platform) -> str | None:

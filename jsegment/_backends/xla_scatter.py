@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -96,9 +97,21 @@ def reduce(
 
 
 def _totals(spec: Spec, terms: Array, groups: Groups) -> Array:
+    if spec.stretch:
+        return _in_stretches(terms, groups, spec.stretch)
     if (lanes := _lanes(spec, terms, groups)) > 1:
         return _in_two_levels(terms, groups, lanes, spec.devices)
     return groups.combine(spec.op, terms)
+
+
+def _in_stretches(terms: Array, groups: Groups, rows: int) -> Array:
+    """Gives each stretch of rows its own totals, which bounds the roundings whatever the ids."""
+    count = -(-len(terms) // rows)
+    firsts = np.arange(len(terms), dtype=np.int32) // rows * groups.size
+    slots = jnp.where(groups.ids.astype(np.uint32) < groups.size, groups.ids + firsts, -1)
+    sums = Groups(slots, count * groups.size).combine(Op.sum, terms)
+    # A gather that reads the result would otherwise add them again for each of its rows.
+    return lax.optimization_barrier(functools.reduce(jnp.add, jnp.split(sums, count)))
 
 
 def _lanes(spec: Spec, terms: Array, groups: Groups) -> int:
@@ -148,7 +161,7 @@ def _takes_keys(spec: Spec, terms: Array, groups: Groups, fill: Array | None) ->
     if spec.devices > 1 or any(map(jax.export.is_symbolic_dim, (rows, results))):
         return True
     # They cost a pass that reads and writes the result, in place of a scatter of the ids.
-    return fill is not None and 2 * results < rows + 3 * groups.size
+    return fill is not None and (spec.keyed or 2 * results < rows + 3 * groups.size)
 
 
 def _flip(bits: Array) -> Array:

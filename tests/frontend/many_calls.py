@@ -15,7 +15,7 @@ def resident():
 
 def main():
     # Large enough for the kernels and for scratch on the heap; the long one also for threads.
-    short, long = (jax.device_put((normal(n, 2), random_ids(n, 400))) for n in (300, 70_000))
+    short, long = (jax.device_put((normal(n, 2), random_ids(n, 400))) for n in (600, 70_000))
     mean = jax.jit(lambda x, ids: jsegment.unsorted_segment_mean(x, ids, 400))
 
     def hundred_calls():

@@ -123,7 +123,7 @@ def test_refusals(call, error, message):
 
 @pytest.mark.parametrize("name", [*NAMES, *(f"segment_{name}" for name in FAMILY)])
 def test_every_function_takes_one(name):
-    data, ids = normal(300, 16), random_ids(300, 7, padding=0.1)
+    data, ids = normal(600, 16), random_ids(600, 7, padding=0.1)
     function = getattr(jsegment, name)
     assert_close(function(data, Segments.from_ids(ids, 8)), function(data, ids, 8, validate=False))
 

@@ -170,7 +170,7 @@ def test_a_module_holds_the_segments_that_its_function_closes_over():
 
 @KERNELS
 def test_exporting_a_function_and_running_it_do_not_share_a_lowering():
-    function, arguments = jax.jit(total), inputs(ROWS)
+    function, arguments = jax.jit(total), inputs(3 * ROWS)
     for _ in range(2):
         with jax.default_device(jax.devices("cpu")[0]):
             assert "jsegment_cpu" in lowered(function, *arguments)

@@ -182,7 +182,8 @@ def test_a_difference_is_not_taken_apart():
 
 @pytest.mark.parametrize("dtype", [np.int32, np.float16, jnp.bfloat16])
 def test_other_dtypes(dtype):
-    assert "native" in str(agree(gcn, X.round().astype(dtype), np.sign(W).astype(dtype)))
+    x = np.tile(X, 3).round().astype(dtype)
+    assert "native" in str(agree(gcn, x, np.sign(W).astype(dtype)))
 
 
 def test_what_is_not_an_array_passes_through():
@@ -217,10 +218,11 @@ ROWS = normal(EDGES, 16)
         (lambda x: x.at[RECEIVERS].set(ROWS * 0), "not a sum"),
         (lambda x: x.astype(np.int8).at[RECEIVERS].add(1), "dtype"),
         (lambda x: x.at[RECEIVERS, SENDERS].add(W), "whole rows"),
-        (lambda x: x.at[RECEIVERS[:256]].add(ROWS[:256]), "so small"),
-        (lambda x: x.at[RECEIVERS[:257]].add(ROWS[:257]), "they are faster"),
+        (lambda x: x.at[RECEIVERS[:256]].add(ROWS[:256]), "over, since it is so small"),
+        (lambda x: x.at[RECEIVERS[:257]].add(ROWS[:257]), "accelerate: sum"),
+        (lambda x: x.at[np.tile(RECEIVERS, 2)].add(np.tile(ROWS, (2, 1))), "they are faster"),
         (lambda x: jax.ops.segment_sum(ROWS * x[0], RECEIVERS, EDGES + 1), "in place"),
-        (lambda x: jax.ops.segment_sum(ROWS * x[0], RECEIVERS, EDGES), "they are faster"),
+        (lambda x: jax.ops.segment_sum(ROWS * x[0], RECEIVERS, EDGES), "accelerate: sum"),
         (lambda x: x.repeat(10, 0).at[RECEIVERS].add(ROWS), "in place"),
         (lambda x: x.at[RECEIVERS].max(ROWS), "a start or a mode"),
         (lambda x: x[:, :0].at[RECEIVERS].add(1), "no segment ops"),

@@ -25,12 +25,14 @@ def arguments(rows, *features, dtype=np.float32):
 @pytest.mark.parametrize(
     ("shapes", "options", "native", "reason"),
     [
-        (arguments(160, 2), {}, False, "so small"),
-        (arguments(161, 2), {}, True, "faster"),
+        (arguments(160, 2, dtype=np.float16), {}, False, "so small"),
+        (arguments(161, 2, dtype=np.float16), {}, True, "faster"),
+        (arguments(64, 64, dtype=np.float16), {}, False, "so small"),
+        (arguments(64, 65, dtype=np.float16), {}, True, "faster"),
         (arguments(512), {}, False, "so small"),
         (arguments(513), {}, True, "faster"),
-        (arguments(64, 64), {}, False, "so small"),
-        (arguments(64, 65), {}, True, "faster"),
+        (arguments(512, 32), {}, False, "so small"),
+        (arguments(512, 33), {}, True, "faster"),
         (arguments(999, 0), {}, False, "empty"),
         (arguments(999, dtype=np.int8), {}, False, "do not take int8"),
         (arguments(999), {"implementation": "xla"}, False, "asks for it"),
@@ -60,7 +62,7 @@ def test_it_looks_into_transformations_and_control_flow():
 def test_it_sees_the_devices():
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
     x, ids = jax.device_put(
-        (np.ones((800, 2)), np.zeros(800, int)), jax.NamedSharding(mesh, jax.P("x"))
+        (np.ones((4000, 2)), np.zeros(4000, int)), jax.NamedSharding(mesh, jax.P("x"))
     )
     assert "splits it over devices" in str(jsegment.explain(jsegment.segment_prod, x, ids, 7))
     spanning = jax.shard_map(
