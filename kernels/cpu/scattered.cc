@@ -6,7 +6,7 @@
 #include "cpu/accumulators.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
-#include "cpu/scalar_sums.h"
+#include "cpu/narrow_sums.h"
 
 namespace jsegment {
 namespace {
@@ -217,11 +217,8 @@ int64_t count_parts(const Job& job) {
 template <class A>
 void reduce_scattered(const Job& job, Pool& pool) {
   if (job.op == Op::kProd) return Scatter<Prod, A>(job).run(pool);
-  if (std::is_same_v<A, float> && job.op == Op::kSum && job.width == 1 &&
-      job.groups() <=
-          std::clamp(job.edges / kEdgesForParts, kFewestDoubleCells, kMostDoubleCells)) {
-    return sum_scalars(job, count_parts(job), pool);
-  }
+  if (std::is_same_v<A, float> && job.op == Op::kSum && cells_pay(job))
+    return sum_narrow(job, count_parts(job), pool);
   with_combine(job.op, [&](auto combine) { Scatter<decltype(combine), A>(job).run(pool); });
 }
 

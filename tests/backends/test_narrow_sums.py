@@ -1,0 +1,53 @@
+"""The CPU's totals in double, for unsorted rows of up to four columns."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests import oracle
+from tests.support import KERNELS, assert_close, integers, random_ids, unsorted
+
+pytestmark = [KERNELS, pytest.mark.once]
+
+
+# Both sides of kEdgesForWideCell, blocks that end on a whole turn or not, and several parts.
+@pytest.mark.parametrize(
+    ("rows", "segments"), [(2046, 341), (2046, 342), (2048, 9), (140_001, 700)]
+)
+@pytest.mark.parametrize("padding", [0, 0.3])
+def test_each_width_with_and_without_counts(rows, segments, padding):
+    ids = random_ids(rows, segments - 2, padding=padding)
+    matrices = [integers(rows, width) for width in range(1, 6)]
+    for matrix in matrices:
+        matrix[ids < 0] = np.nan
+        matrix[np.argmax(ids == 3), 0] = np.inf  # It is read along with the row before it.
+    calls = [("sum", None), ("sum", 7), ("mean", 7)]
+
+    def reduce(x, ids):
+        return [unsorted(kind)(x, ids, segments, fill_value=fill) for kind, fill in calls]
+
+    results = jax.jit(lambda matrices, ids: [reduce(x, ids) for x in matrices])(matrices, ids)
+    for matrix, each in zip(matrices, results, strict=True):
+        for (kind, fill), result in zip(calls, each, strict=True):
+            assert_close(result, oracle.reduce(kind, matrix, ids, segments, fill or 0), scale=0)
+
+
+@pytest.mark.parametrize("segments", [2**17, 2**17 + 1])
+def test_a_long_sum_on_both_sides_of_the_most_cells(segments):
+    ids = np.arange(6 * segments) % 2
+    data = np.full((len(ids), 3), 2**-24, np.float32)
+    data[:2] = 1
+    result = np.asarray(unsorted("sum")(data, ids, segments))
+    np.testing.assert_allclose(result[:2], 1 + (3 * segments - 1) * 2**-24, rtol=1e-5)
+    assert not result[2:].any()
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_the_last_columns_of_wide_rows(width):
+    data, ids = integers(700, 512 + width), random_ids(700, 9, padding=0.1)
+    assert np.array_equal(unsorted("sum")(data, ids, 9), oracle.reduce("sum", data, ids, 9))
+
+
+def test_a_mean_whose_sum_overflows():
+    data = np.full((700, 3), 3e38, np.float32)
+    assert_close(unsorted("mean")(data, random_ids(700, 9), 9), data[:9])
