@@ -9,37 +9,49 @@
 
 namespace jsegment {
 
-// A group's cell is one vector of kCell doubles: its totals, and then its count if there is room.
+template <int N, size_t... kLane>
+JSEGMENT_INLINE Vector<double, N> with_last_one(Vector<double, N> lanes,
+                                                std::index_sequence<kLane...>) {
+  return shuffle<kLane..., 2 * N - 1>(lanes, splat<Vector<double, N>>(1.));
+}
+
+// A group's cell has kCell doubles: its totals, and its count in the last if that is free.
 // The terms are consecutive rows, or else those of an increasing list.
 template <int kWidth, int kCell, bool kListed>
 __attribute__((noinline)) void add_to_cells(const float* terms, const int32_t* list,
                                             const int32_t* groups, int size, double* cells) {
   const auto row_of = [=](int64_t i)
                           JSEGMENT_LAMBDA { return terms + (kListed ? list[i] : i) * kWidth; };
-  using Floats = Vector<float, 4>;
-  const auto add_one = [=](int64_t i, bool last) JSEGMENT_LAMBDA {
+  const auto add_row = [=](int64_t i, const float* row) JSEGMENT_LAMBDA {
     double* cell = cells + int64_t{groups[i]} * kCell;
-    const float* row = row_of(i);
     if constexpr (kCell == 1) {
       *cell += *row;
     } else if constexpr (kWidth == 1) {
       store<double, 2>(cell, load<double, 2>(cell) + Vector<double, 2>{*row, 1});
-    } else if constexpr (kWidth == kCell) {
-      store<double, kCell>(cell, load<double, kCell>(cell) + load<double, kCell>(row));
     } else {
-      // The lanes past a row are those of the next one, if there is any.
-      const Floats read = last ? Floats{row[0], row[1], row[kWidth - 1]} : load<float, 4>(row);
-      const Floats term = shuffle<0, 1, kWidth == 3 ? 2 : 6, 7>(read, splat<Floats>(1.f));
-      store<double, 4>(cell, load<double, 4>(cell) + convert<double, float, 4>(term));
+      constexpr int N = std::min(kCell, kLanes<double>);
+      unrolled<kCell / N>([&](int k) JSEGMENT_LAMBDA {
+        auto term = load<double, N>(row + k * N);
+        if (kWidth < kCell && k == kCell / N - 1)
+          term = with_last_one<N>(term, std::make_index_sequence<N - 1>{});
+        store<double, N>(cell + k * N, load<double, N>(cell + k * N) + term);
+      });
     }
   };
+  // The spare lanes are read from the next row, which the last one may not have.
+  const int whole = size - (kWidth > 1 && kWidth < kCell);
   int64_t i = 0;
-  for (; i + 16 < size + (kWidth == 1 || kWidth == kCell); i += 16) {
+  for (; i + 16 <= whole; i += 16) {
     prefetch(row_of(i), kStreamAhead, 64 * kWidth);
     prefetch(groups + i, kStreamAhead, 1);
-    unrolled<16>([&](int k) JSEGMENT_LAMBDA { add_one(i + k, false); });
+    unrolled<16>([&](int k) JSEGMENT_LAMBDA { add_row(i + k, row_of(i + k)); });
   }
-  for (; i < size; ++i) add_one(i, true);
+  for (; i < whole; ++i) add_row(i, row_of(i));
+  if (i < size) {
+    float last[kCell] = {};
+    std::copy_n(row_of(i), kWidth, last);
+    add_row(i, last);
+  }
 }
 
 template <int kWidth, int kCell>
@@ -101,8 +113,11 @@ inline bool cells_pay(const Job& job) {
            std::clamp(job.edges / kEdgesForParts, kFewestDoubleCells, kMostDoubleCells);
   }
   // The loops of accumulators.h gather and weigh a row as they add it.
-  return job.width + is_counted(job) <= 4 && !job[kIndices] && !job[kWeights] &&
-         job.groups() <= std::min(job.edges / kEdgesForWideCell, kMostWideCells);
+  if (job[kIndices] || job[kWeights]) return false;
+  // They are also as fast where a row is one whole vector of floats, and its cell would be two.
+  if (job.width >= 8 || (job.width == 4 && is_counted(job))) return false;
+  const int64_t most = kMostCellBytes / sizeof(double) / (job.width <= 4 ? 4 : 8);
+  return job.groups() <= std::min(job.edges / kEdgesForWideCell, most);
 }
 
 // The edges are cut into `parts`, each with totals of its own.
@@ -112,7 +127,10 @@ inline void sum_narrow(const Job& job, int64_t parts, Pool& pool) {
     case 1: return (counted ? sum_in_cells<1, 2> : sum_in_cells<1, 1>)(job, parts, pool);
     case 2: return (counted ? sum_in_cells<2, 4> : sum_in_cells<2, 2>)(job, parts, pool);
     case 3: return sum_in_cells<3, 4>(job, parts, pool);
-    default: return sum_in_cells<4, 4>(job, parts, pool);
+    case 4: return sum_in_cells<4, 4>(job, parts, pool);
+    case 5: return sum_in_cells<5, 8>(job, parts, pool);
+    case 6: return sum_in_cells<6, 8>(job, parts, pool);
+    default: return sum_in_cells<7, 8>(job, parts, pool);
   }
 }
 

@@ -266,8 +266,8 @@ constexpr int64_t kGroupsForPrefill = 2;
 // Scalars are totalled in double up to a group for every kEdgesForParts edges, within these bounds:
 // the fewest fit in the first cache, and the most in the second.
 constexpr int64_t kFewestDoubleCells = 1 << 11, kMostDoubleCells = 1 << 18;
-// Rows of up to four columns take longer to merge, so each group needs more edges. Past so many
-// groups, two parts leave the last cache.
-constexpr int64_t kEdgesForWideCell = 6, kMostWideCells = 1 << 17;
+// Rows of up to seven columns take longer to merge, so each group needs more edges. Past so many
+// bytes of cells, two parts leave the last cache.
+constexpr int64_t kEdgesForWideCell = 6, kMostCellBytes = 4 << 20;
 
 }  // namespace jsegment

@@ -1,4 +1,4 @@
-"""The CPU's totals in double, for unsorted rows of up to four columns."""
+"""The CPU's totals in double, for unsorted rows of up to seven columns."""
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ pytestmark = [KERNELS, pytest.mark.once]
 @pytest.mark.parametrize("padding", [0, 0.3])
 def test_each_width_with_and_without_counts(rows, segments, padding):
     ids = random_ids(rows, segments - 2, padding=padding)
-    matrices = [integers(rows, width) for width in range(1, 6)]
+    matrices = [integers(rows, width) for width in range(1, 9)]
     for matrix in matrices:
         matrix[ids < 0] = np.nan
         matrix[np.argmax(ids == 3), 0] = np.inf  # It is read along with the row before it.
@@ -32,17 +32,19 @@ def test_each_width_with_and_without_counts(rows, segments, padding):
             assert_close(result, oracle.reduce(kind, matrix, ids, segments, fill or 0), scale=0)
 
 
-@pytest.mark.parametrize("segments", [2**17, 2**17 + 1])
-def test_a_long_sum_on_both_sides_of_the_most_cells(segments):
+@pytest.mark.parametrize(
+    ("segments", "width"), [(2**17, 3), (2**17 + 1, 3), (2**16, 5), (2**16 + 1, 5)]
+)
+def test_a_long_sum_on_both_sides_of_the_most_cells(segments, width):
     ids = np.arange(6 * segments) % 2
-    data = np.full((len(ids), 3), 2**-24, np.float32)
+    data = np.full((len(ids), width), 2**-24, np.float32)
     data[:2] = 1
     result = np.asarray(unsorted("sum")(data, ids, segments))
     np.testing.assert_allclose(result[:2], 1 + (3 * segments - 1) * 2**-24, rtol=1e-5)
     assert not result[2:].any()
 
 
-@pytest.mark.parametrize("width", [2, 3, 4])
+@pytest.mark.parametrize("width", [2, 4, 5])
 def test_the_last_columns_of_wide_rows(width):
     data, ids = integers(700, 512 + width), random_ids(700, 9, padding=0.1)
     assert np.array_equal(unsorted("sum")(data, ids, 9), oracle.reduce("sum", data, ids, 9))

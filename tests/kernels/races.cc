@@ -74,7 +74,8 @@ int main() {
   constexpr Problem kProblems[] = {
       {300'000, 1, 9},        // Parts of scalars, and chunks that share a segment.
       {300'000, 1, 300'000},  // Owners of scalars, whose groups share counts.
-      {100'000, 3, 500},      // Parts of narrow rows.
+      {100'000, 3, 500},      // Parts of narrow rows, in double.
+      {50'000, 9, 500},       // And in laps.
       {8'000, 70, 5'000},     // Owners of wide rows.
       {33'000, 96, 5'500},    // A sorted copy.
       {2'000, 40, 20'000},    // Mostly fill.

@@ -195,7 +195,7 @@ class TestAccuracy:
 
     @pytest.mark.parametrize("features", [(), (2,), (7,), (32,), (70,)])
     @pytest.mark.parametrize("ordered", [True, False])
-    @pytest.mark.parametrize("segments", [2, 5000])
+    @pytest.mark.parametrize("segments", [2, 5000, 40_000])
     def test_long_sums(self, features, ordered, segments):
         # Each small term alone is lost against the first.
         data = np.full((200_000, *features), 2**-24, np.float32)
