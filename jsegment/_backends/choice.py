@@ -241,11 +241,12 @@ def _has_stretches(spec: Spec, shapes: Shapes) -> bool:
     groups = max(spec.num_segments, spec.table_rows)
     few = spec.edges(shapes) <= _FEW_EDGES and groups <= _STRETCHED_SEGMENTS
     plain = shapes.fill is None and spec.devices == 1
-    return few and plain and math.prod(spec.features(shapes)) > _WIDEST_DOUBLE
+    width = math.prod(spec.features(shapes))
+    return few and plain and width > _WIDEST_DOUBLE and _fills_vectors(width)
 
 
 def _fills_vectors(width: int) -> bool:
-    """On other rows, XLA's maximum of integers is slower than that of floats."""
+    """On other rows, XLA's scatter is no faster than a call, and slow for integer keys."""
     return width in (1, 2, 4) or width % 8 == 0
 
 

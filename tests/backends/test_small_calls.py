@@ -21,11 +21,12 @@ def _on_cpu():
 @pytest.mark.parametrize(
     ("kind", "rows", "width", "segments", "native", "double"),
     [
-        ("sum", 160, 3, 65, False, False),
-        ("sum", 161, 3, 65, True, False),
-        ("sum", 161, 3, 64, False, False),
-        ("sum", 512, 3, 64, False, False),
-        ("sum", 513, 3, 64, True, False),
+        ("sum", 160, 4, 65, False, False),
+        ("sum", 161, 4, 65, True, False),
+        ("sum", 161, 4, 64, False, False),
+        ("sum", 512, 4, 64, False, False),
+        ("sum", 513, 4, 64, True, False),
+        ("sum", 161, 3, 64, True, False),
         ("sum", 512, 2, 65, False, True),
         ("mean", 161, 2, 9, True, False),
         ("max", 512, 8, 300, False, False),
@@ -42,7 +43,7 @@ def test_the_shapes_decide_the_route(kind, rows, width, segments, native, double
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize(("rows", "width"), [(161, 3), (385, 8), (512, 32), (512, 2)])
+@pytest.mark.parametrize(("rows", "width"), [(161, 4), (385, 8), (512, 32), (512, 2)])
 def test_one_long_segment_stays_accurate(rows, width):
     # Each small term alone is lost against the first.
     data = np.full((rows, width), 2**-24, np.float32)
@@ -53,11 +54,11 @@ def test_one_long_segment_stays_accurate(rows, width):
 
 def test_no_id_falls_on_another_stretch():
     ids = np.resize(np.int32([0, 4, 5, 9, -1, -5, 2**31 - 1, -(2**31), 2]), 400)
-    data = np.where(((ids >= 0) & (ids < 5))[:, None], integers(400, 3), np.float32(np.nan))
+    data = np.where(((ids >= 0) & (ids < 5))[:, None], integers(400, 4), np.float32(np.nan))
     total = jax.jit(jax.vmap(lambda x, ids: unsorted("sum")(x, ids, 5)))
     got = total(np.stack([data, data[::-1]]), np.stack([ids, ids[::-1]]))
     assert (np.asarray(got) == oracle.reduce("sum", data, np.where(ids < 5, ids, -1), 5)).all()
-    assert unsorted("sum")(data, np.full(400, -1), 0).shape == (0, 3)
+    assert unsorted("sum")(data, np.full(400, -1), 0).shape == (0, 4)
 
 
 @pytest.mark.parametrize("kind", ["max", "min"])
