@@ -25,6 +25,12 @@ def implementation(request):
 
 
 @pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

@@ -32,12 +32,6 @@ class Jraph:
 jraph = Jraph()
 
 
-@pytest.fixture
-def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
 def rows(*header):
     """The cells of every table with this header, without their backticks."""
     tables = re.findall(

@@ -9,13 +9,7 @@ import jsegment
 from tests import oracle
 from tests.support import KERNELS, assert_close, integers, lowered, normal, random_ids, unsorted
 
-pytestmark = KERNELS
-
-
-@pytest.fixture(autouse=True)
-def _on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = [KERNELS, pytest.mark.usefixtures("on_cpu")]
 
 
 @pytest.mark.parametrize(

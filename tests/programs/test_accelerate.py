@@ -14,15 +14,9 @@ from jsegment._programs import accelerate as module
 from tests.programs.random_programs import EDGES, NODES, WRAPPERS, arguments, program
 from tests.support import KERNELS, assert_close, lowered, normal, random_ids
 
-pytestmark = [KERNELS, pytest.mark.lenient]
+pytestmark = [KERNELS, pytest.mark.lenient, pytest.mark.usefixtures("on_cpu")]
 X, W = normal(NODES, 16), normal(EDGES, seed=1)
 _, SENDERS, RECEIVERS = arguments(0)
-
-
-@pytest.fixture(autouse=True)
-def _on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def gcn(x, w=W, senders=SENDERS, receivers=RECEIVERS):
@@ -222,7 +216,7 @@ ROWS = normal(EDGES, 16)
         (lambda x: x.at[RECEIVERS[:257]].add(ROWS[:257]), "accelerate: sum"),
         (lambda x: x.at[np.tile(RECEIVERS, 2)].add(np.tile(ROWS, (2, 1))), "they are faster"),
         (lambda x: jax.ops.segment_sum(ROWS * x[0], RECEIVERS, EDGES + 1), "in place"),
-        (lambda x: jax.ops.segment_sum(ROWS * x[0], RECEIVERS, EDGES), "accelerate: sum"),
+        (lambda x: jax.ops.segment_sum(ROWS * x[0], RECEIVERS, EDGES), "they are faster"),
         (lambda x: x.repeat(10, 0).at[RECEIVERS].add(ROWS), "in place"),
         (lambda x: x.at[RECEIVERS].max(ROWS), "a start or a mode"),
         (lambda x: x[:, :0].at[RECEIVERS].add(1), "no segment ops"),

@@ -9,13 +9,7 @@ from jsegment._backends.choice import Platform, Route, choose
 from jsegment._backends.spec import Operands, Slot, Spec
 from tests.support import KERNELS, lowered
 
-pytestmark = KERNELS
-
-
-@pytest.fixture(autouse=True)
-def _on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = [KERNELS, pytest.mark.usefixtures("on_cpu")]
 
 
 def arguments(rows, *features, dtype=np.float32):
