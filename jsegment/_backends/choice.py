@@ -17,8 +17,7 @@ from jsegment._dtypes import INT32, accumulator
 _SHORT = 160
 # On CPU, XLA compiles this many elements into the loop around them, for less than any call costs.
 _SMALL_CALL = 4096
-# It also fuses whatever computes the rows. Unless they are gathered or scaled, that stays ahead up
-# to so many edges and elements.
+# Unless the rows are gathered or scaled, that stays ahead up to so many edges and elements.
 _FEW_EDGES, _FEW_ELEMENTS = 512, 2**14
 # Past _SHORT edges, it sums rows of up to this width in float64 at no cost. Wider ones get totals
 # for each stretch of edges, which is cheap up to so many segments.
