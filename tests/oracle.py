@@ -125,7 +125,7 @@ def family(name, data, ids, size, fill=None):
 
 def gather_reduce(op, table, indices, ids, size, weights, cotangent, ties="split"):
     """The result, and the gradients in the table and in the weights."""
-    table = widen(table)
+    table, indices, ids = widen(table), np.int64(indices), np.int64(ids)
     live = (indices >= 0) & (indices < len(table)) & (ids >= 0) & (ids < size)
     ids, rows = np.where(live, ids, -1), table[np.where(live, indices, 0)]
     factor = np.ones(len(ids)) if weights is None else widen(weights)

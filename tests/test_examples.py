@@ -161,6 +161,7 @@ def test_the_graph_transformer_learns_on_a_sample_of_the_edges():
 
 
 @pytest.mark.once
+@pytest.mark.filterwarnings("ignore:Creating NamedTuple classes")  # e3nn_jax, on Python 3.13.
 def test_the_equivariant_convolution_agrees_with_its_plain_form():
     from examples import equivariant_forces as example
 
