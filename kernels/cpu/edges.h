@@ -54,7 +54,7 @@ bool all_within(const int32_t* list, int size, Range range);
 
 // Guesses whether a list's entries are close together, as sorted ids are.
 inline bool is_near(const int32_t* list, uint32_t size) {
-  return static_cast<uint32_t>(list[size - 1] - list[0]) < size &&
+  return size && static_cast<uint32_t>(list[size - 1] - list[0]) < size &&
          static_cast<uint32_t>(list[size / 2] - list[0]) < size;
 }
 

@@ -94,6 +94,7 @@ def test_the_weights_gradient_over_panels(heads, span, ordered):
     rows, segments = 4300, 300
     indices = random_ids(rows * READS, rows, seed=1, padding=0.001)
     ids = random_ids(len(indices), segments, ordered=ordered)
+    indices[-3000:] = -1  # Whole blocks of padding.
     table, cotangent = integers(rows, heads, KINDS), integers(segments, heads, KINDS, seed=1)
 
     @jax.jit
