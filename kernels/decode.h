@@ -81,10 +81,11 @@ inline std::pair<int64_t, int64_t> expected_shape(const Job& job, int role) {
   }
 }
 
-inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out,
-                   ffi::Span<const int64_t> fields, double tolerance) {
+// The call's operands are those from `begin` up to `end`.
+inline Call decode(const ffi::RemainingArgs& operands, size_t begin, size_t end,
+                   const ffi::AnyBuffer& out, ffi::Span<const int64_t> fields, double tolerance) {
   const Spec spec = decode_spec(fields);
-  require(operands.size() == std::bitset<kOut>(spec.roles).count(), "the wrong number of operands");
+  require(end - begin == std::bitset<kOut>(spec.roles).count(), "the wrong number of operands");
 
   Call call{};
   Job& job = call.first;
@@ -127,7 +128,7 @@ inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out
     call.dimensions[role] = shape.begin();
     call.example_bytes[role] = array.row_bytes() * rows;
   };
-  for (int role = 0, next = 0; role < kOut; ++role) {
+  for (int role = 0, next = begin; role < kOut; ++role) {
     if (spec.roles >> role & 1) add(role, operands.get<ffi::AnyBuffer>(next++).value());
   }
   add(kOut, out);
@@ -147,6 +148,11 @@ inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out
   call.examples = 1;
   for (int64_t axis = 0; axis < spec.batch_rank; ++axis) call.examples *= out.dimensions()[axis];
   return call;
+}
+
+inline Call decode(const ffi::RemainingArgs& operands, const ffi::AnyBuffer& out,
+                   ffi::Span<const int64_t> fields, double tolerance) {
+  return decode(operands, 0, operands.size(), out, fields, tolerance);
 }
 
 }  // namespace jsegment

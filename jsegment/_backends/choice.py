@@ -25,6 +25,8 @@ _WIDEST_DOUBLE, _STRETCH, _STRETCHED_SEGMENTS = 2, 128, 64
 # Up to this many elements, an example of a batch costs the kernels more to set up than to reduce.
 _SMALL_EXAMPLE = 400
 _LARGE_BATCH = 2**14  # Elements in all the examples, from which it pays to transpose them.
+# From this width, one pass gives a weighted gather's two gradients sooner than a pass for each.
+_PAIRED_WIDTH = 32
 
 # These three, for CUDA, come from reasoning and not from measurement.
 # A reduction is seven or more launches, some 30 µs, and about a second of compilation. At 100 terms
@@ -112,6 +114,15 @@ def is_small(shape: tuple[int, ...], axis: int) -> bool:
 def worth_replacing(shape: tuple[int, ...], axis: int, table_rows: int) -> bool:
     """Whether `accelerate` takes such rows. A kernel writes a whole table, or its gradient."""
     return not is_small(shape, axis) and table_rows <= shape[axis]
+
+
+def pairs_gradients(spec: Spec, shapes: Shapes) -> bool:
+    """Whether a sum's gradients in its table and its weights should reach a back end together."""
+    width, rows = math.prod(spec.features(shapes)), (shapes.table, shapes.weights)
+    gathers = spec.slot is Slot.segments and shapes.indices is not None and shapes.segments is None
+    plain = spec.factor is Factor.none and not spec.batch_rank and not spec.clamped
+    single = all(x is not None and x.dtype == spec.dtype == np.float32 for x in rows)
+    return gathers and plain and single and isinstance(width, int) and width >= _PAIRED_WIDTH
 
 
 def choose_product(product: Product, platform: Platform) -> tuple[Route, str]:

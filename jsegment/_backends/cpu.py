@@ -17,7 +17,7 @@ from jsegment._backends.protocol import Lowered, UnavailableError
 from jsegment._backends.spec import Shapes, Spec
 from jsegment._dtypes import accumulator
 
-TARGET, PRODUCT_TARGET = "jsegment_cpu", "jsegment_cpu_matmul"
+TARGET, PAIR_TARGET, PRODUCT_TARGET = "jsegment_cpu", "jsegment_cpu_pair", "jsegment_cpu_matmul"
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 
@@ -31,7 +31,11 @@ def load() -> str:
     best_isa.restype = ctypes.c_char_p
     isa = min(best_isa().decode(), limit, key=_INSTRUCTION_SETS.index)
     library = native.load_library(f"cpu_{isa}")
-    handlers = {TARGET: library.jsegment_handler, PRODUCT_TARGET: library.jsegment_product_handler}
+    handlers = {
+        TARGET: library.jsegment_handler,
+        PAIR_TARGET: library.jsegment_pair_handler,
+        PRODUCT_TARGET: library.jsegment_product_handler,
+    }
     try:
         # A handler that is refused before the backend starts takes the whole backend with it.
         jax.devices("cpu")
@@ -46,6 +50,17 @@ def lower(
     ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, shapes: Shapes
 ) -> Lowered:
     return jax.ffi.ffi_lowering(TARGET)(ctx, *values, **native.attributes(spec, shapes))
+
+
+def lower_pair(
+    ctx: mlir.LoweringRuleContext,
+    values: Sequence[ir.Value],
+    table: tuple[Spec, Shapes],
+    weights: tuple[Spec, Shapes],
+) -> Lowered:
+    """The calls that give a weighted gather's two gradients."""
+    specs = (native.attributes(*call)["spec"] for call in (table, weights))
+    return jax.ffi.ffi_lowering(PAIR_TARGET)(ctx, *values, table=next(specs), weights=next(specs))
 
 
 def multiply(product: Product, order: Array, counts: Array, a: Array, b: Array) -> Array:

@@ -40,7 +40,7 @@ def _run(*values: Array, roles: Roles, spec: Spec) -> Array:
 
 
 @primitive.def_abstract_eval
-def _result_type(*avals: ShapedArray, roles: Roles, spec: Spec) -> ShapedArray:
+def result_type(*avals: ShapedArray, roles: Roles, spec: Spec) -> ShapedArray:
     shapes = Operands.named(roles, avals)
     validity.check(spec, shapes)
     shape = spec.shape(shapes)
@@ -48,7 +48,7 @@ def _result_type(*avals: ShapedArray, roles: Roles, spec: Spec) -> ShapedArray:
     return avals[0].update(shape=shape, dtype=spec.dtype, weak_type=False, sharding=sharding)
 
 
-def _batch(
+def batch(
     values: Sequence[Array], axes: Sequence[int | None], *, roles: Roles, spec: Spec
 ) -> tuple[Array, int]:
     values = [
@@ -58,4 +58,4 @@ def _batch(
     return bind(replace(spec, batch_rank=spec.batch_rank + 1), Operands.named(roles, values)), 0
 
 
-batching.primitive_batchers[primitive] = _batch
+batching.primitive_batchers[primitive] = batch

@@ -8,15 +8,18 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
+from jsegment._backends.choice import pairs_gradients
 from jsegment._backends.spec import SMOOTH_FACTORS, Factor, Op, Operands, Roles, Scale, Slot, Spec
 from jsegment._backends.xla_scatter import scaled
 from jsegment._dtypes import INT32, accumulator, is_inexact
+from jsegment._primitive import pairs
 from jsegment._primitive.core import bind, primitive
 from jsegment._primitive.folding import fold_examples
 
@@ -42,7 +45,9 @@ def _jvp(
         probed := moved.keys() - linear.keys() - {"fill"}
     ):
         raise NotImplementedError(_NO_RULE.format(f"{spec.factor.name} in its {min(probed)}"))
-    terms += [bind(spec, operands._replace(fill=None).having(r, t)) for r, t in linear.items()]
+    calls = [(spec, operands._replace(fill=None).having(r, t)) for r, t in linear.items()]
+    paired = linear.keys() == {"table", "weights"} and pairs_gradients(spec, operands)
+    terms += pairs.bind(*calls) if paired else [bind(*call) for call in calls]
     if not terms:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     return result, functools.reduce(operator.add, terms)
@@ -77,11 +82,25 @@ def _of_deviation(spec: Spec, operands: Operands[Array], moved: dict[str, Array]
     return [products[role](tangent) for role, tangent in moved.items() if role in products]
 
 
-def _transpose(
-    cotangent: Array | ad.Zero, *values: Array, roles: Roles, spec: Spec
-) -> list[Array | None]:
-    if isinstance(cotangent, ad.Zero):
+def _transpose(cotangent: Any, *values: Array, roles: Roles, spec: Spec) -> list[Array | None]:
+    if not _has_gradient(cotangent, values):
         return [None] * len(roles)
+    (shape,) = (value.aval.shape for value in values if ad.is_undefined_primal(value))
+    return _placed(_sum_over_batch(*_transposed(cotangent, values, roles, spec), shape), values)
+
+
+def _has_gradient(cotangent: Array | ad.Zero, values: Sequence[Array]) -> bool:
+    return not isinstance(cotangent, ad.Zero) and any(map(ad.is_undefined_primal, values))
+
+
+def _placed(gradient: Array, values: Sequence[Array]) -> list[Array | None]:
+    return [gradient if ad.is_undefined_primal(value) else None for value in values]
+
+
+def _transposed(
+    cotangent: Array, values: Sequence[Array], roles: Roles, spec: Spec
+) -> tuple[Spec, Operands[Array]]:
+    """The call that gives the gradient of the one operand that is undefined, for each example."""
     ((linear, aval),) = (
         (role, value.aval)
         for role, value in zip(roles, values, strict=True)
@@ -105,8 +124,7 @@ def _transpose(
         reverse=spec.op is Op.cumsum and not spec.reverse,
         head_rank=aval.ndim - spec.batch_rank - 1 if linear == "weights" else 0,
     )
-    result = _sum_over_batch(spec, operands, aval.shape)
-    return [result if role == linear else None for role in roles]
+    return spec, operands
 
 
 def _sum_over_batch(spec: Spec, operands: Operands[Array], shape: tuple[int, ...]) -> Array:
@@ -121,5 +139,24 @@ def _sum_over_batch(spec: Spec, operands: Operands[Array], shape: tuple[int, ...
     return partial.sum(shared, keepdims=True).astype(spec.dtype)
 
 
-ad.primitive_jvps[primitive] = _jvp
-ad.primitive_transposes[primitive] = _transpose
+def _jvp_of_pair(
+    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, calls: pairs.Calls
+) -> tuple[Sequence[Array], Sequence[Array | ad.Zero]]:
+    halves = zip(pairs.split(primals, calls), pairs.split(tangents, calls), strict=True)
+    each = (_jvp(own, moved, **call._asdict()) for (own, call), (moved, _) in halves)
+    results, slopes = zip(*each, strict=True)
+    return results, slopes
+
+
+def _transpose_pair(
+    cotangents: Sequence[Any], *values: Array, calls: pairs.Calls
+) -> list[Array | None]:
+    halves = [(x, *half) for x, half in zip(cotangents, pairs.split(values, calls), strict=True)]
+    if not all(_has_gradient(x, own) for x, own, _ in halves):
+        return [each for x, own, call in halves for each in _transpose(x, *own, **call._asdict())]
+    gradients = pairs.bind(*(_transposed(x, own, *call) for x, own, call in halves))
+    return [*_placed(gradients[0], halves[0][1]), *_placed(gradients[1], halves[1][1])]
+
+
+ad.primitive_jvps.update({primitive: _jvp, pairs.primitive: _jvp_of_pair})
+ad.primitive_transposes.update({primitive: _transpose, pairs.primitive: _transpose_pair})

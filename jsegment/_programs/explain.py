@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import jax
@@ -11,9 +11,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jsegment._backends import decide, decide_product, platform_name
 from jsegment._backends.choice import Platform, Route
-from jsegment._backends.spec import Operands
-from jsegment._primitive import matrices, moments
-from jsegment._primitive.core import primitive
+from jsegment._backends.spec import Operands, Roles, Spec
+from jsegment._primitive import matrices, moments, pairs
+from jsegment._primitive.core import primitive, result_type
 from jsegment._programs.accelerate import PASSED_OVER
 from jsegment._programs.rules import PassedOver
 from jsegment._programs.tracing import trace
@@ -63,7 +63,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
 def _steps(jaxpr: Jaxpr, scope: str, platform: Platform) -> Iterator[Step]:
     for equation in jaxpr.eqns:
         name = "/".join(filter(None, (scope, str(equation.source_info.name_stack))))
-        if equation.primitive in (primitive, matrices.primitive):
+        if equation.primitive in (primitive, pairs.primitive, matrices.primitive):
             yield from _calls(equation, name or "Segments", platform)
         elif equation.primitive.name.startswith("scatter") and (marks := _MARK.findall(name)):
             yield _passed_over(equation, PassedOver[marks[-1]])
@@ -81,7 +81,8 @@ def _passed_over(equation: JaxprEqn, why: PassedOver) -> Step:
 
 
 def _calls(equation: JaxprEqn, name: str, platform: Platform) -> Iterator[Step]:
-    *avals, result = (cast(ShapedArray, x.aval) for x in (*equation.invars, *equation.outvars))
+    avals = [cast(ShapedArray, x.aval) for x in equation.invars]
+    result = cast(ShapedArray, equation.outvars[0].aval)
     mesh = result.sharding.mesh
     if mesh.manual_axes:
         devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
@@ -90,9 +91,18 @@ def _calls(equation: JaxprEqn, name: str, platform: Platform) -> Iterator[Step]:
         route, reason = decide_product(equation.params["product"], platform)
         given = ", ".join(x.str_short() for x in avals[2:])
         yield Step(name, f"product({given}) -> {result.str_short()}", route.value, reason)
-        return
-    shapes = Operands.named(equation.params["roles"], avals)
-    route, reason, spec = decide(equation.params["spec"], shapes, platform)
+    elif equation.primitive is pairs.primitive:
+        for own, call in pairs.split(avals, equation.params["calls"]):
+            yield from _passes(own, name, platform, *call)
+    else:
+        yield from _passes(avals, name, platform, **equation.params)
+
+
+def _passes(
+    avals: Sequence[ShapedArray], name: str, platform: Platform, roles: Roles, spec: Spec
+) -> Iterator[Step]:
+    shapes, result = Operands.named(roles, avals), result_type(*avals, roles=roles, spec=spec)
+    route, reason, spec = decide(spec, shapes, platform)
     if route is Route.passes:
         plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
         passes = jax.make_jaxpr(moments.evaluate, static_argnums=0)(spec, plain)

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 
+#include "cpu/pool.h"
 #include "cpu/scalar_runs.h"
 #include "cpu/short_runs.h"
 #include "cpu/sweep.h"
@@ -69,9 +71,15 @@ class Cursor {
     if constexpr (std::is_same_v<Combine, Sum>) {
       while (taken < size && take_short(terms.after(taken))) taken = std::min(size, taken + kBlock);
     }
-    while (taken < size && follows(groups[taken]) &&
+    return sweep(terms, taken, sweep_rows<Combine, A>);
+  }
+
+  // Goes on from so many terms, by calls of loop(Terms, Sweep).
+  template <class Loop>
+  int sweep(const Terms<A>& terms, int taken, const Loop& loop) {
+    while (taken < terms.size && follows(terms.groups[taken]) &&
            static_cast<uint32_t>(terms.list[taken]) < terms.rows)
-      taken += take_swept(terms.after(taken));
+      taken += take_swept(terms.after(taken), loop);
     return taken;
   }
 
@@ -163,13 +171,13 @@ class Cursor {
     output_.finish(Index::from(rows.begin), rows.size(), result_ + rows.begin * width_, counts);
   }
 
-  int take_swept(const Terms<A>& terms) {
+  template <class Loop>
+  int take_swept(const Terms<A>& terms, const Loop& loop) {
     const int64_t group = terms.groups[0];
     A* const matrix = direct_ ? result_ : totals_.data;
     A* const first = direct_ && group != open_.group ? result_ + group * width_ : totals_.data;
     const int most_runs = 1 + (direct_ ? kBlock : rows_in_buffer(width_));
-    sweep_rows<Combine>(
-        terms, Sweep<A>{last_group_, width_, first, last_, matrix, direct_, most_runs, runs_});
+    loop(terms, Sweep<A>{last_group_, width_, first, last_, matrix, direct_, most_runs, runs_});
     settle(runs_.group, runs_.start, runs_.count, last_, direct_);
     return runs_.start[runs_.count];
   }
@@ -232,5 +240,14 @@ class Cursor {
   Buffer<A> totals_;
   alignas(64) A last_[kPanel];
 };
+
+// Hands a cursor the terms of some edges, in some columns of a job. Returns false if the edges are
+// not sorted.
+template <class Combine, class A>
+using Feed = std::function<bool(const Job& columns, Range edges, Cursor<Combine, A>&)>;
+
+// reduce_sorted, for a caller with more to do at each edge. Columns are fed in order, and for each
+// lot of them every edge is fed once, even if it is padding.
+bool sum_sorted(const Job& job, Pool& pool, const Feed<Sum, float>& feed);
 
 }  // namespace jsegment

@@ -5,6 +5,7 @@
 #include "cpu/packed_panels.h"
 #include "cpu/panel.h"
 #include "cpu/per_edge.h"
+#include "cpu/run_dots.h"
 #include "cpu/sorted_dots.h"
 #include "cpu/terms.h"
 
@@ -135,6 +136,9 @@ void dot_by_span(const Job& job, const Block& block, A* to) {
   const int64_t span = shares_vectors<A>(job) ? N : job.head_width;
   const int heads = job.width / span, before = (span - 1) / N;
   if (before < most_unrolled<T, A>(heads, N)) {
+    if constexpr (std::is_same_v<T, float> && N == kLanes<float>) {
+      if (dot_runs(job, block, to)) return;
+    }
     return with_count<kUnrolledVectors>(heads, [&](auto count) {
       constexpr int kHeads = count, kMost = most_unrolled<T, A>(kHeads, N);
       if constexpr (kMost > 0) {
@@ -263,6 +267,7 @@ void dot_columns(const Job& columns, Pool& pool) {
         return to;
       });
     }
+    if (!block.size) return;
     Buffer<A> sums, buffer;
     dot_block(job, block, sums.data);
     const A* earlier = fetch(result[kOut], block.edge, block.size, 1, buffer.data);
@@ -295,7 +300,7 @@ void dot_rows(const Job& job, Pool& pool) {
   if (!fits_vectors<A>(job) || !SortedDots::pays(job)) return dot_in_panels<A>(job, pool);
   const SortedDots sorted(job, pool);
   dot_in_panels<A>(sorted.job(), pool);
-  sorted.put_back<A>(pool);
+  put_back<A>(sorted.copy(), job, pool);
 }
 
 template void dot_rows<float>(const Job&, Pool&);

@@ -41,6 +41,17 @@ ffi::Error handle(ffi::ThreadPool threads, ffi::RemainingArgs operands,
   return guarded(threads, [&](Pool& pool) { run(decode(operands, *out, spec, tolerance), pool); });
 }
 
+// Each call has half of the operands.
+ffi::Error handle_pair(ffi::ThreadPool threads, ffi::RemainingArgs operands,
+                       ffi::Result<ffi::AnyBuffer> table, ffi::Result<ffi::AnyBuffer> weights,
+                       ffi::Span<const int64_t> table_spec, ffi::Span<const int64_t> weights_spec) {
+  return guarded(threads, [&](Pool& pool) {
+    const size_t all = operands.size(), half = all / 2;
+    run_pair(decode(operands, 0, half, *table, table_spec, 0),
+             decode(operands, half, all, *weights, weights_spec, 0), pool);
+  });
+}
+
 using Vector = ffi::BufferR1<ffi::S32>;
 
 ffi::Error handle_product(ffi::ThreadPool threads, Vector order, Vector counts, ffi::AnyBuffer a,
@@ -75,6 +86,15 @@ XLA_FFI_DEFINE_HANDLER(kProductHandler, handle_product,
                            .Ret<ffi::AnyBuffer>()
                            .Attr<int64_t>("gives"));
 
+XLA_FFI_DEFINE_HANDLER(kPairHandler, handle_pair,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .RemainingArgs()
+                           .Ret<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>()
+                           .Attr<ffi::Span<const int64_t>>("table")
+                           .Attr<ffi::Span<const int64_t>>("weights"));
+
 XLA_FFI_DEFINE_HANDLER(kHandler, handle,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
@@ -93,6 +113,10 @@ JSEGMENT_EXPORT int64_t jsegment_most_threads() { return jsegment::most_threads;
 
 JSEGMENT_EXPORT XLA_FFI_Error* jsegment_handler(XLA_FFI_CallFrame* frame) {
   return jsegment::kHandler(frame);
+}
+
+JSEGMENT_EXPORT XLA_FFI_Error* jsegment_pair_handler(XLA_FFI_CallFrame* frame) {
+  return jsegment::kPairHandler(frame);
 }
 
 JSEGMENT_EXPORT XLA_FFI_Error* jsegment_product_handler(XLA_FFI_CallFrame* frame) {

@@ -9,6 +9,9 @@ namespace jsegment {
 
 void run(const Call& call, Pool& pool);
 
+// Runs the two calls that give a weighted gather's gradients, in one pass where that is faster.
+void run_pair(const Call& table, const Call& weights, Pool& pool);
+
 // Reduces edges whose groups never decrease. Returns false, with the output in any state, if they
 // do.
 template <class A>

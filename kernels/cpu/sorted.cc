@@ -11,6 +11,37 @@
 namespace jsegment {
 namespace {
 
+// The usual Feed.
+template <class Combine, class A>
+bool feed_terms(const Job& job, Range edges, Cursor<Combine, A>& cursor) {
+  EdgeReader reader(job);
+  TermReader<A> source(job, true);
+  const auto take = [&](const Block& block) {
+    int taken = 0, offered = 0;
+    source.for_parts(block, [&](const Terms<A>& terms) {
+      if (taken == offered) taken += cursor.take(terms);
+      offered += terms.size;
+    });
+    return taken;
+  };
+  // A sweep checks its own edges. So the reader does only from some padding on, while there is
+  // more.
+  bool padded = false;
+  for (int64_t position = edges.begin; position < edges.end;) {
+    if (!padded && source.only_points()) {
+      const int64_t end = std::min(edges.end, position + source.longest_block());
+      const int taken = take(reader.read_unchecked(position, end));
+      position += taken;
+      if (taken) continue;
+    }
+    const Block block = reader.read(position, edges.end);
+    if (take(block) < block.size) return false;
+    padded = block.size < kBlock;
+    position += kBlock;
+  }
+  return true;
+}
+
 // Some edges, and their parts of the groups that they may share with their neighbours.
 template <class Combine, class A>
 struct Chunk {
@@ -18,33 +49,9 @@ struct Chunk {
   Partial<Combine, A> lower, upper;
 
   // Returns false if the edges are not sorted.
-  bool reduce(const Job& job, bool prefilled) {
-    EdgeReader reader(job);
-    TermReader<A> source(job, true);
+  bool reduce(const Job& job, bool prefilled, const Feed<Combine, A>& feed) {
     Cursor<Combine, A> cursor(job, lower, upper, prefilled);
-    const auto take = [&](const Block& block) {
-      int taken = 0, offered = 0;
-      source.for_parts(block, [&](const Terms<A>& terms) {
-        if (taken == offered) taken += cursor.take(terms);
-        offered += terms.size;
-      });
-      return taken;
-    };
-    // A sweep checks its own edges. So the reader does only from some padding on, while there is
-    // more.
-    bool padded = false;
-    for (int64_t position = edges.begin; position < edges.end;) {
-      if (!padded && source.only_points()) {
-        const int64_t end = std::min(edges.end, position + source.longest_block());
-        const int taken = take(reader.read_unchecked(position, end));
-        position += taken;
-        if (taken) continue;
-      }
-      const Block block = reader.read(position, edges.end);
-      if (take(block) < block.size) return false;
-      padded = block.size < kBlock;
-      position += kBlock;
-    }
+    if (!(feed ? feed(job, edges, cursor) : feed_terms(job, edges, cursor))) return false;
     cursor.close();
     return true;
   }
@@ -60,7 +67,7 @@ int64_t first_group(const Job& job, EdgeReader& reader, Range edges) {
 }
 
 template <class Combine, class A>
-bool reduce_chunks(const Job& job, Pool& pool) {
+bool reduce_chunks(const Job& job, Pool& pool, const Feed<Combine, A>& feed) {
   const int64_t width = job.width, groups = job.groups();
   const int64_t cost = width + (job[kIndices] ? kGatherCost : 0);
   const int64_t task_edges =
@@ -72,7 +79,7 @@ bool reduce_chunks(const Job& job, Pool& pool) {
   const bool sparse =
       groups > kGroupsPerEdge * job.edges && groups * width > kGroupsPerEdge * kTaskElements;
   const Chunk<Combine, A> everything{{0, job.edges}, {nullptr, -1}, {nullptr, groups}};
-  if (job.edges <= step && !sparse) return Chunk<Combine, A>(everything).reduce(job, false);
+  if (job.edges <= step && !sparse) return Chunk<Combine, A>(everything).reduce(job, false, feed);
 
   // Each chunk's first group bounds the chunk before it, so no two write the same row, whatever
   // the ids hold.
@@ -81,6 +88,7 @@ bool reduce_chunks(const Job& job, Pool& pool) {
   for (int64_t begin = step; begin < job.edges; begin += step) {
     reader.expect(begin + kChunksAhead * step);
     const int64_t group = first_group(job, reader, {begin, std::min(job.edges, begin + step)});
+    if (group < 0 && feed) continue;  // Its padding stays in the chunk before it.
     Chunk<Combine, A>& previous = chunks.back();
     previous.edges.end = std::min(previous.edges.end, begin);
     if (group < 0) continue;
@@ -107,7 +115,7 @@ bool reduce_chunks(const Job& job, Pool& pool) {
                     for (; i < end && sorted; ++i) {
                       chunks[i].lower.total = partials.get() + 2 * i * width;
                       chunks[i].upper.total = chunks[i].lower.total + width;
-                      if (!chunks[i].reduce(job, prefilled)) sorted = false;
+                      if (!chunks[i].reduce(job, prefilled, feed)) sorted = false;
                     }
                   });
   if (!sorted) return false;
@@ -127,17 +135,24 @@ bool reduce_chunks(const Job& job, Pool& pool) {
   return true;
 }
 
+template <class Combine, class A>
+bool reduce_panels(const Job& job, Pool& pool, const Feed<Combine, A>& feed) {
+  const auto reduce = [&](const Job& columns) { return reduce_chunks(columns, pool, feed); };
+  const PackedPanels panels(job);
+  return panels.pays() ? panels.for_each(pool, reduce) : reduce(job);
+}
+
 }  // namespace
 
 template <class A>
 bool reduce_sorted(const Job& job, Pool& pool) {
-  if (!starts_sorted(job)) return false;
-  const auto reduce = [&](const Job& columns) {
-    return with_combine(
-        job.op, [&](auto combine) { return reduce_chunks<decltype(combine), A>(columns, pool); });
-  };
-  const PackedPanels panels(job);
-  return panels.pays() ? panels.for_each(pool, reduce) : reduce(job);
+  return starts_sorted(job) && with_combine(job.op, [&](auto combine) {
+           return reduce_panels<decltype(combine), A>(job, pool, nullptr);
+         });
+}
+
+bool sum_sorted(const Job& job, Pool& pool, const Feed<Sum, float>& feed) {
+  return starts_sorted(job) && reduce_panels(job, pool, feed);
 }
 
 template bool reduce_sorted<float>(const Job&, Pool&);

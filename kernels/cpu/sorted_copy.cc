@@ -105,8 +105,7 @@ int64_t narrowest(const Job& job) {
 
 bool SortedCopy::pays(const Job& job) {
   const bool numbers_edges = job.factor == Factor::kFirst || job.factor == Factor::kPosition;
-  if (numbers_edges || job.width < kNarrow || job.edges < kRunToCopy / 2 * job.groups() + kBlock)
-    return false;
+  if (numbers_edges || job.width < kNarrow || !has_runs_to_copy(job)) return false;
   // A scatter would take another pass for the factor.
   if (job[kIndices] && probing(job) != Probing::kNone) return true;
   const int64_t weights = weight_bytes(job) > 4 ? weight_bytes(job) : 0;

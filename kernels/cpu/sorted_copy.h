@@ -7,6 +7,11 @@
 
 namespace jsegment {
 
+// Whether the groups have edges enough for any sort to pay.
+inline bool has_runs_to_copy(const Job& job) {
+  return job.edges >= kRunToCopy / 2 * job.groups() + kBlock;
+}
+
 // Each list that is read through a sort has a pass of its own, during which it stays in the cache.
 // To read them between the table's rows, which push them out, took twice as long.
 class SortedCopy {

@@ -66,28 +66,28 @@ bool SortedDots::pays(const Job& given) {
 }
 
 SortedDots::SortedDots(const Job& job, Pool& pool)
-    : job_(job), copy_(as_reduction(job), job[kOut].row_bytes(), pool), sorted_(copy_.job()) {
+    : copy_(as_reduction(job), job[kOut].row_bytes(), pool), sorted_(copy_.job()) {
   sorted_.slot = job.slot;
   sorted_.arrays[kOut].data = copy_.results();
 }
 
 // Each thread reads the whole sort and writes a range of its own, so no two share a cache line.
 template <class A>
-void SortedDots::put_back(Pool& pool) const {
-  Job results = job_;
-  results.width = job_[kOut].stride;
+void put_back(const SortedCopy& copy, const Job& job, Pool& pool) {
+  Job results = job;
+  results.width = job[kOut].stride;
   const Output<A> output(results);
-  pool.for_ranges(job_.edges, job_.edges / pool.threads() + 1, [&](int64_t begin, int64_t end) {
+  pool.for_ranges(job.edges, job.edges / pool.threads() + 1, [&](int64_t begin, int64_t end) {
     output.fill({begin, end});
-    with_bytes(job_[kOut].row_bytes(), [&](auto bytes) {
-      move_owned(copy_.order(), sorted_.edges, {begin, end}, copy_.results(), bytes,
-                 job_[kOut].data);
+    with_bytes(job[kOut].row_bytes(), [&](auto bytes) {
+      move_owned(copy.order(), copy.job().edges, {begin, end}, copy.results(), bytes,
+                 job[kOut].data);
     });
   });
 }
 
-template void SortedDots::put_back<float>(Pool&) const;
-template void SortedDots::put_back<double>(Pool&) const;
-template void SortedDots::put_back<int32_t>(Pool&) const;
+template void put_back<float>(const SortedCopy&, const Job&, Pool&);
+template void put_back<double>(const SortedCopy&, const Job&, Pool&);
+template void put_back<int32_t>(const SortedCopy&, const Job&, Pool&);
 
 }  // namespace jsegment

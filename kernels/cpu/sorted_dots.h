@@ -16,14 +16,15 @@ class SortedDots {
   // The same edges in order, with a buffer for their results.
   const Job& job() const { return sorted_; }
 
-  // Moves those results to their own edges, and fills the padding.
-  template <class A>
-  void put_back(Pool& pool) const;
+  const SortedCopy& copy() const { return copy_; }
 
  private:
-  const Job& job_;
   const SortedCopy copy_;
   Job sorted_;
 };
+
+// Moves a copy's results to their own edges in the job's output, and fills the padding.
+template <class A>
+void put_back(const SortedCopy& copy, const Job& job, Pool& pool);
 
 }  // namespace jsegment

@@ -100,6 +100,18 @@ constexpr int kProbedVectors = 8;  // The same for a sweep that computes a facto
 constexpr int kUnrolledVectors = 8;
 // The same for a dot product with one head, of which there are fewer cases to compile.
 constexpr int kLoneHeadVectors = 16;
+// Of a run's own row, and of its totals if it has any, this many vectors stay in registers. A sweep
+// that needs both takes up to kPairedVectors of each at once.
+#ifdef __AVX512F__
+constexpr int kHeldVectors = 28;
+#else
+constexpr int kHeldVectors = 12;
+#endif
+constexpr int kPairedVectors = 12;
+// To hold a row repays the branch at the end of a run of more edges than this.
+constexpr int kHeldRun = 4;
+// Its products wait to be folded until there are so many.
+constexpr int kFoldedProducts = 64;
 // With AVX2, a scatter takes more, so as to reach kWidthToSort.
 #if defined(__AVX2__) && !defined(__AVX512F__)
 constexpr int kScatteredVectors = 12;
@@ -214,6 +226,13 @@ constexpr int64_t kCopiedBytes = 8;
 constexpr int64_t kDotRowBytes = 512, kFarDotBytes = 16 << 20;
 // An edge's results are moved back only if they are few for its width.
 constexpr int64_t most_moved_bytes(int64_t width) { return 12 + width / 4; }
+// The widths from which it pays to sort edges, and to move their results back, for one pass that
+// gives both of a gather's gradients. It takes more where the ids are in order, since their dot
+// products are then cheap as they are.
+struct PairThreshold {
+  int64_t width, far_totals, far_width, width_per_head;
+};
+constexpr PairThreshold kPairShuffled{48, 1 << 21, 32, 8}, kPairNear{128, 1 << 23, 64, 16};
 // An entry of a list that is read through a sort costs as much as this many elements, and is asked
 // for this many entries early.
 constexpr int64_t kEntryCost = 4, kEntriesAhead = 64;

@@ -1,6 +1,7 @@
 """Prints a digest of many results on a pool of the size given, and the size the kernels saw."""
 
 import hashlib
+import itertools
 import os
 import sys
 
@@ -10,10 +11,19 @@ def main(threads):
     if threads == 1:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
+    import jax
     import numpy as np
 
+    from jsegment import gather_dot, gather_reduce
     from jsegment._backends import cpu, native
     from tests.support import normal, random_ids, unsorted
+
+    @jax.jit
+    def gradients(rows, weights, indices, ids):
+        def reduce(rows, weights):
+            return gather_reduce(rows, indices, ids, len(rows), weights=weights)
+
+        return jax.vjp(reduce, rows, weights)[1](rows)
 
     digest = hashlib.sha256()
     for shape, segments in (
@@ -36,6 +46,13 @@ def main(threads):
             large.flat[-3000:] = 3e38  # One thread's overflow must reach every row.
             means = unsorted("mean")(large, ids, segments, axis=axis)
             digest.update(np.asarray(means).tobytes())
+    # Each loop for dot products, of which the number of threads decides some edges'.
+    rows, weights = normal(3000, 70), normal(60_000)
+    sparse = np.sort(np.concatenate([random_ids(50_000, 500), 500 + random_ids(10_000, 2500)]))
+    for ends in itertools.permutations([sparse, *random_ids((2, 60_000), 3000, padding=0.01)], 2):
+        digest.update(np.asarray(gather_dot(rows, ends[0], rows, ends[1])).tobytes())
+        for gradient in gradients(rows, weights, *ends):
+            digest.update(np.asarray(gradient).tobytes())
     print(digest.hexdigest(), native.load_library(f"cpu_{cpu.load()}").jsegment_most_threads())
 
 

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <random>
 
+#include "cpu/edges.h"
 #include "cpu/kernels.h"
 #include "threads.h"
 
@@ -66,6 +67,41 @@ void compare(const Problem& problem, std::vector<int32_t>& ids, Op op, Scale sca
   CHECK(std::memcmp(alone.data(), together.data(), alone.size() * sizeof(float)) == 0);
 }
 
+// The gradients of a gather from as many rows as there are segments.
+void compare_pair(const Problem& problem, std::vector<int32_t> indices) {
+  const auto [edges, width, rows, examples] = problem;
+  std::vector<int32_t> ids = make_ids(problem, Order::kShuffled);
+  std::reverse(ids.begin(), ids.end());
+  std::vector<float> values(std::max(edges, rows * width));
+  for (size_t i = 0; i < values.size(); ++i) values[i] = 1 + i % 97 / 97.f;
+
+  const auto call_for = [&, rows = rows, edges = edges, width = width](Slot slot, float* out) {
+    const auto floats = [](float* data, int64_t stride) {
+      return Array{reinterpret_cast<char*>(data), stride, Type::kF32, true};
+    };
+    Call call{};
+    call.examples = 1;
+    Job& job = call.first;
+    job.slot = slot;
+    job.edges = edges;
+    job.num_segments = job.table_rows = rows;
+    job.width = job.head_width = width;
+    job.arrays[kIds] = list_at(ids.data());
+    job.arrays[kIndices] = list_at(indices.data());
+    job.arrays[kSegments] = floats(values.data(), width);
+    const bool sums = slot == Slot::kTable;
+    job.arrays[sums ? kWeights : kTable] = floats(values.data(), sums ? 1 : width);
+    job.arrays[kOut] = floats(out, sums ? width : 1);
+    return call;
+  };
+  const auto gradients = [&, totals = rows * width, edges = edges](Pool&& pool) {
+    std::vector<float> out(totals + edges);
+    run_pair(call_for(Slot::kTable, out.data()), call_for(Slot::kWeights, &out[totals]), pool);
+    return out;
+  };
+  CHECK(gradients(Pool()) == gradients(Threads(4)));
+}
+
 }  // namespace
 }  // namespace jsegment
 
@@ -90,4 +126,7 @@ int main() {
       compare(problem, ids, Op::kMax, Scale::kNone, 1);
     }
   }
+  constexpr Problem kPair{20'000, 70, 2'000};
+  for (const Order order : {Order::kSorted, Order::kShuffled, Order::kOneSwap})
+    compare_pair(kPair, make_ids(kPair, order));
 }
