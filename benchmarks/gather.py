@@ -40,15 +40,21 @@ def case(
     *,
     op: str = "sum",
     ordered: bool = True,
+    by_sender: bool = False,
     heads: int = 0,
     gradient: bool = False,
     prepared: bool = False,
     dtype: Any = np.float32,
 ) -> Case:
-    """With `heads`, each edge has so many weights. `prepared` gives us a `Segments` twice."""
+    """With `heads`, each edge has so many weights. `prepared` gives us a `Segments` twice.
+
+    Edges whose ids are not `ordered` are shuffled, or else sorted `by_sender`.
+    """
 
     def build() -> Job:
-        graph = GRAPHS[name]() if ordered else GRAPHS[name]().shuffled()
+        graph = GRAPHS[name]() if ordered or by_sender else GRAPHS[name]().shuffled()
+        if by_sender:
+            graph = graph._replace(senders=graph.receivers, receivers=graph.senders)
         nodes, *ends = graph
         scatter = both(op, nodes, ordered)[BASELINE]
 
@@ -80,6 +86,7 @@ def case(
         f"{name} × {width}",
         heads and ("weighted" if heads == 1 else f"{heads} weighted heads"),
         gradient and "value and gradient",
+        by_sender and "sorted by sender",
         prepared and "Segments",
     ]
     return Case(", ".join(filter(None, details)), build)
@@ -104,8 +111,10 @@ def other_cases() -> Iterator[Case]:
             yield case(name, width, heads=1)
     for name, width, heads in (
         ("tolokers", 16, 1),
+        ("tolokers", 24, 0),
         ("tolokers", 72, 1),
         ("tolokers", 72, 0),
+        ("tolokers", 128, 1),
         ("tolokers", 128, 0),
         ("1M → 50k", 64, 1),
         ("1M → 50k", 64, 0),
@@ -115,6 +124,8 @@ def other_cases() -> Iterator[Case]:
             yield trained()
         yield trained(ordered=False)
         yield trained(ordered=False, prepared=True)
+    for name, width, heads in (("tolokers", 72, 1), ("1M → 50k", 64, 4)):
+        yield case(name, width, heads=heads, gradient=True, ordered=False, by_sender=True)
     for width in (16, 32):  # Totals beyond the cache.
         yield case("2M → 170k", width, heads=1, ordered=False)
     graph = functools.partial(case, "1M → 50k", 64)

@@ -98,6 +98,8 @@ int64_t narrowest(const Job& job) {
   if (many && !job[kIndices]) return kWidthToSort;
   if (far) return rule.far_width;
   const bool sooner = known_sort(job) || totals > rule.cached_totals;
+  if (sooner && !many && !weight_bytes(job)) return rule.plain_width;
+  if (sooner && !many && carries_weight(job)) return rule.weighted_width;
   return std::min(kWidthToSort, (sooner ? rule.width : rule.cached_width) * (many ? 2 : 1));
 }
 

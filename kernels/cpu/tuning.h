@@ -201,15 +201,18 @@ constexpr int64_t kFewestBatchEdges = 1 << 14, kShareEdges = 256;
 // unless a gather's sort is known.
 struct SortThreshold {
   int64_t fewest_totals, cached_totals, cached_width, width, far_totals, far_width;
+  // In place of `width`, for at most kCachedEdges edges with no weight, and with one of four bytes.
+  int64_t plain_width, weighted_width;
 };
 // A scatter waits for its rows as well as its totals, unless they are read in turn, or the other
 // end is in order and keeps to a few.
-constexpr SortThreshold kSortGathered{1 << 17, 1 << 19, 64, 32, 1 << 21, 16};
-constexpr SortThreshold kSortStreamed{1 << 19, 1 << 21, 96, 48, 1 << 22, 32};
-#ifdef __AVX512F__  // Its sweeps gain more than its scatters do.
-constexpr SortThreshold kSortNear{1 << 19, 1 << 19, 48, 48, 1 << 22, 32};
-#else
-constexpr SortThreshold kSortNear{1 << 18, 1 << 22, 80, 64, 1 << 22, 32};
+constexpr SortThreshold kSortStreamed{1 << 19, 1 << 21, 96, 48, 1 << 22, 32, 48, 48};
+#ifdef __AVX512F__
+constexpr SortThreshold kSortGathered{1 << 17, 1 << 19, 64, 32, 1 << 21, 16, 32, 32};
+constexpr SortThreshold kSortNear{1 << 19, 1 << 19, 48, 48, 1 << 22, 32, 48, 48};
+#else  // Here a scatter's time jumps once its rows take a second cache line.
+constexpr SortThreshold kSortGathered{1 << 17, 1 << 19, 64, 32, 1 << 21, 16, 17, 25};
+constexpr SortThreshold kSortNear{1 << 18, 1 << 20, 80, 64, 1 << 22, 32, 40, 48};
 #endif
 // Past so many edges, or half as many with a weight, lists leave the last cache, and to sort again
 // is quicker than to follow a known sort. Past so many, a sort also takes twice the width unless

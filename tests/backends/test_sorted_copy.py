@@ -55,7 +55,8 @@ def check_columns(indices, ids, rows, size, width, *, weighted=False, prepared=F
 
 # Both sides of kSortGathered's widths, and two panels.
 @pytest.mark.parametrize(
-    ("prepared", "width"), [(True, 31), (True, 32), (False, 63), (False, 64), (False, 620)]
+    ("prepared", "width"),
+    [*((True, width) for width in (24, 25, 31, 32)), (False, 63), (False, 64), (False, 620)],
 )
 def test_each_width(prepared, width):
     size = 300 if prepared or width > 512 else SIZE
@@ -66,8 +67,8 @@ def test_each_width(prepared, width):
 @pytest.mark.parametrize(
     ("prepared", "size", "width"),
     [
-        (True, 50, 63),
-        (True, 50, 64),
+        (True, 50, 47),
+        (True, 50, 48),
         (False, 3400, 79),
         (False, 3400, 80),
         (False, 11_200, 47),
@@ -77,6 +78,25 @@ def test_each_width(prepared, width):
 def test_the_gradient_of_sorted_edges(prepared, size, width):
     indices, ids = edges(4 * size + 1024, size)
     check(indices, np.sort(ids), size, (width,), prepared=prepared)
+
+
+# Both sides of the widths for edges with no weights, and of kSortNear's cached totals with AVX2.
+@pytest.mark.parametrize(
+    ("near", "prepared", "size", "width"),
+    [
+        *[(False, True, 300, width) for width in (16, 17)],
+        *[(True, True, 300, width) for width in (39, 40)],
+        *[(True, False, size, 40) for size in (2**20 // 40, 2**20 // 40 + 1)],
+    ],
+)
+def test_each_width_with_no_weights(near, prepared, size, width):
+    indices, ids = (
+        random_ids(5 * size + 1024, size, ordered=near),
+        random_ids(5 * size + 1024, size, seed=1),
+    )
+    table, given = integers(size, width), Segments.from_ids(ids, size) if prepared else ids
+    got = jsegment.gather_reduce(table, indices, given, size)
+    assert np.array_equal(got, oracle.reduce("sum", table[indices], ids, size))
 
 
 # Both sides of kRunToCopy, and of the fewest totals to sort for.
