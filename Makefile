@@ -71,9 +71,10 @@ sanitize-memory: $(VENV)/.group-test
 	$(SANITIZED_TESTS) tests/backends/test_kernels.py tests/backends/test_kernel_values.py -k 'malformed or overflows'
 	$(SANITIZED_TESTS) tests/backends/cuda/test_results.py -k emulated
 
-# Programs of their own, since TSan cannot see how XLA's threads synchronise.
+# Programs of their own, since TSan cannot see how XLA's threads synchronise. Some loops need
+# this processor's vectors.
 TSAN = $(CXX) -std=c++17 -O0 -g1 -fsanitize=thread -pthread -ffp-contract=off -fwrapv -Wno-psabi \
-	-Ikernels
+	-march=native -Ikernels
 TSAN_OBJECTS = $(patsubst kernels/cpu/%.cc,build/tsan/%.o, \
 	$(filter-out %/handlers.cc,$(wildcard kernels/cpu/*.cc)))
 

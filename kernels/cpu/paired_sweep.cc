@@ -1,5 +1,7 @@
 #include "cpu/paired_sweep.h"
 
+#include <utility>
+
 #include "cpu/cursor.h"
 #include "cpu/held_row.h"
 
