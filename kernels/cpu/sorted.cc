@@ -73,9 +73,7 @@ bool reduce_chunks(const Job& job, Pool& pool, const Feed<Combine, A>& feed) {
   const int64_t task_edges =
       kTaskElements / cost * job.edges / (job.edges + groups / kGroupsPerEdge);
   const int64_t usual = std::max({kFewestChunkEdges, task_edges, job.edges / kMostChunks});
-  // Chunks are even, since a short last one could wake a thread for next to nothing.
-  const int64_t wanted = std::max<int64_t>(1, (job.edges + usual / 2) / usual);
-  const int64_t step = parts_of(job.edges, wanted * kPiece) * kPiece;
+  const int64_t step = parts_of(job.edges, count_chunks(job.edges, usual) * kPiece) * kPiece;
 
   const Output<A> output(job);
   const bool sparse =

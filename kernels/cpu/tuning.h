@@ -162,6 +162,10 @@ constexpr int64_t kDeepestStream = 16;
 
 // A chunk leaves two partial rows to be joined by one thread, so chunks are neither tiny nor many.
 constexpr int64_t kFewestChunkEdges = 256, kMostChunks = 128;
+// Under a quarter of the usual size is not worth another, for which a thread might have to wake.
+constexpr int64_t count_chunks(int64_t edges, int64_t usual) {
+  return std::max<int64_t>(1, (edges + usual * 3 / 4) / usual);
+}
 // One thread reads the first edge of every chunk, and asks for it this early.
 constexpr int64_t kChunksAhead = 8;
 // This many groups cost as much to fill as one edge to add. Past that, the fill is the work.
