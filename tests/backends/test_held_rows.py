@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.sparse
 
 import jsegment
 from jsegment import Segments
@@ -34,7 +33,8 @@ def expected(table, weights, cotangent, indices, ids):
     live = (indices >= 0) & (indices < len(table)) & (ids >= 0) & (ids < len(cotangent))
     ends, for_table, for_weights = (indices[live], ids[live]), table * 0, weights * 0
     for head in range(table.shape[1]):
-        matrix = scipy.sparse.coo_array((weights[live, head], ends), (len(table), len(cotangent)))
+        matrix = np.zeros((len(table), len(cotangent)), np.float32)
+        np.add.at(matrix, ends, weights[live, head])
         for_table[:, head] = matrix @ cotangent[:, head]
         for_weights[live, head] = (table[:, head] @ cotangent[:, head].T)[ends]
     return for_table, for_weights
