@@ -9,6 +9,7 @@ import pytest
 
 import jsegment
 from jsegment import Segments
+from tests import oracle
 from tests.support import KERNELS, integers, random_ids
 
 pytestmark = [KERNELS, pytest.mark.once]
@@ -130,6 +131,7 @@ def test_an_infinity_where_vectors_overlap_counts_once():
     table, weights, cotangent = (np.abs(x) + 1 for x in problem(20, 700, 1, 67))
     cotangent[3, 0, 60] = np.inf
     indices, ids = random_ids(700, 20, ordered=True), random_ids(700, 50, seed=1)
-    check((table, weights, cotangent), indices, ids)
-    dots = jsegment.gather_dot(table, indices, cotangent, ids)
-    np.testing.assert_array_equal(dots, (table[indices] * cotangent[ids]).sum(-1))
+    _, *wanted = oracle.gather_reduce("sum", table, indices, ids, 50, weights, cotangent)
+    got = compiled(table, weights, cotangent, indices, ids)
+    jax.tree.map(np.testing.assert_array_equal, list(got), wanted)
+    assert np.array_equal(jsegment.gather_dot(table, indices, cotangent, ids), wanted[1])
