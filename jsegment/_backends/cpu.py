@@ -59,8 +59,8 @@ def lower_pair(
     weights: tuple[Spec, Shapes],
 ) -> Lowered:
     """The calls that give a weighted gather's two gradients."""
-    specs = (native.attributes(*call)["spec"] for call in (table, weights))
-    return jax.ffi.ffi_lowering(PAIR_TARGET)(ctx, *values, table=next(specs), weights=next(specs))
+    sums, dots = native.attributes(*table)["spec"], native.attributes(*weights)["spec"]
+    return jax.ffi.ffi_lowering(PAIR_TARGET)(ctx, *values, table=sums, weights=dots)
 
 
 def multiply(product: Product, order: Array, counts: Array, a: Array, b: Array) -> Array:

@@ -13,7 +13,7 @@ from jsegment._backends import decide, decide_product, platform_name
 from jsegment._backends.choice import Platform, Route
 from jsegment._backends.spec import Operands, Roles, Spec
 from jsegment._primitive import matrices, moments, pairs
-from jsegment._primitive.core import primitive, result_type
+from jsegment._primitive.core import primitive
 from jsegment._programs.accelerate import PASSED_OVER
 from jsegment._programs.rules import PassedOver
 from jsegment._programs.tracing import trace
@@ -82,26 +82,32 @@ def _passed_over(equation: JaxprEqn, why: PassedOver) -> Step:
 
 def _calls(equation: JaxprEqn, name: str, platform: Platform) -> Iterator[Step]:
     avals = [cast(ShapedArray, x.aval) for x in equation.invars]
-    result = cast(ShapedArray, equation.outvars[0].aval)
-    mesh = result.sharding.mesh
+    results = [cast(ShapedArray, x.aval) for x in equation.outvars]
+    mesh = results[0].sharding.mesh
     if mesh.manual_axes:
         devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
         platform = Platform(platform.name, devices)
     if equation.primitive is matrices.primitive:
         route, reason = decide_product(equation.params["product"], platform)
         given = ", ".join(x.str_short() for x in avals[2:])
-        yield Step(name, f"product({given}) -> {result.str_short()}", route.value, reason)
+        yield Step(name, f"product({given}) -> {results[0].str_short()}", route.value, reason)
     elif equation.primitive is pairs.primitive:
-        for own, call in pairs.split(avals, equation.params["calls"]):
-            yield from _passes(own, name, platform, *call)
+        halves = pairs.split(avals, equation.params["calls"])
+        for (own, call), result in zip(halves, results, strict=True):
+            yield from _passes(own, result, name, platform, *call)
     else:
-        yield from _passes(avals, name, platform, **equation.params)
+        yield from _passes(avals, results[0], name, platform, **equation.params)
 
 
 def _passes(
-    avals: Sequence[ShapedArray], name: str, platform: Platform, roles: Roles, spec: Spec
+    avals: Sequence[ShapedArray],
+    result: ShapedArray,
+    name: str,
+    platform: Platform,
+    roles: Roles,
+    spec: Spec,
 ) -> Iterator[Step]:
-    shapes, result = Operands.named(roles, avals), result_type(*avals, roles=roles, spec=spec)
+    shapes = Operands.named(roles, avals)
     route, reason, spec = decide(spec, shapes, platform)
     if route is Route.passes:
         plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
