@@ -41,6 +41,7 @@ struct Accumulators {
   int64_t width;
   bool counted;  // Whether the result depends on which groups are empty, or on their counts.
   bool cached;   // Whether the totals are few enough to stay in the cache.
+  bool streams;  // Whether consecutive rows are too many for that, and need a prefetch.
   int64_t groups;
   int cell_bits;  // 0, or shared_bits(width).
   mutable bool any_lap = false;
@@ -198,15 +199,20 @@ struct Accumulators {
     };
     int64_t i = 0;
     if (!kWeighted && terms.consecutive && terms.stride == width) {
-      for (const bool cached = self.cached; i + kStep <= terms.size; i += kStep) {
+      for (const bool cached = self.cached, streams = self.streams; i + kStep <= terms.size;
+           i += kStep) {
         prefetch(groups + i, kStreamAhead, 1);
         const A* const rows = data + i * width;
         const int64_t bytes = kStep * width * sizeof(A);
         if (cached) {
-          prefetch(rows, kStreamAhead, bytes);
-          const int32_t* const list = groups + i;
-#pragma GCC unroll 8
-          for (int j = 0; j < kStep; ++j) add(list[j], rows + j * width);
+          if (streams) prefetch(rows, kStreamAhead, bytes);
+#pragma GCC unroll 1
+          for (int j = 0; j < kStep; j += kStep / 2) {
+            int64_t list[kStep / 2];
+            unrolled<kStep / 2>([&](int k) JSEGMENT_LAMBDA { list[k] = groups[i + j + k]; });
+            unrolled<kStep / 2>([&](int k)
+                                    JSEGMENT_LAMBDA { add(list[k], rows + (j + k) * width); });
+          }
         } else {
           prefetch<true>(rows, std::max(kStreamAhead / 2, 2 * bytes), bytes);
           for (int64_t j = i; j < i + kStep; ++j) {
@@ -296,10 +302,10 @@ struct Accumulators {
         reach * total_bytes > kFarTableBytes &&
         (can_straddle(totals, total_bytes, total_bytes, kLines) ||
          (reach > self.groups && can_straddle(data, row_bytes, width * sizeof(T), kRowLines)));
-    // A stream is asked for in any case.
+    // A long stream is asked for in any case.
     const int64_t lead = straddles && kLines == 1 ? kAhead : early ? early : kAhead / 2;
     const Cache for_totals = cache_for(early);
-    const Cache for_rows = terms.consecutive ? Cache::kFirst : repeats ? Cache::kNone : for_totals;
+    const Cache for_rows = cache_for(terms.consecutive ? self.streams : early && !repeats);
     const auto at = [width](int k) JSEGMENT_LAMBDA { return k < K - 1 ? k * N : width - N; };
     const bool weighted = kWeights == Weights::kOne && (!kIsHalf<T> || terms.weights);
     HeadWeights<A, N, K> weights;

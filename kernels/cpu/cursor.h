@@ -44,6 +44,7 @@ class Cursor {
       : lower_(lower),
         upper_(upper),
         output_(job),
+        op_(job.op),
         width_(job.width),
         groups_(job.groups()),
         last_group_(std::min(upper.group, job.groups() - 1)),
@@ -61,6 +62,7 @@ class Cursor {
     const bool may_copy = terms.consecutive && !terms.weights && !terms.probes &&
                           int64_t{groups[size - 1]} - groups[0] == size - 1;
     const bool scalars = width_ == 1 && terms.consecutive;
+    if (scalars && !may_copy && take_short(terms)) return size;
     if (scalars || may_copy) {
       const bool sorted =
           follows(groups[0]) && follows(groups[size - 1]) && runs_.find(groups, size);
@@ -68,9 +70,7 @@ class Cursor {
       if (scalars) return sorted ? take_scalars(terms) : 0;
     }
     int taken = 0;
-    if constexpr (std::is_same_v<Combine, Sum>) {
-      while (taken < size && take_short(terms.after(taken))) taken = std::min(size, taken + kBlock);
-    }
+    while (taken < size && take_short(terms.after(taken))) taken = std::min(size, taken + kBlock);
     return sweep(terms, taken, sweep_rows<Combine, A>);
   }
 
@@ -136,12 +136,12 @@ class Cursor {
   }
 
   // Takes up to kBlock terms, if they are in short runs.
-  bool take_short(Terms<A> terms) {
+  __attribute__((noinline)) bool take_short(Terms<A> terms) {
     terms.size = std::min(terms.size, kBlock);
     const int32_t *groups = terms.groups, last = groups[terms.size - 1];
     if (!result_ || !follows(groups[0]) || !follows(last)) return false;
     if (scaled_ && last - groups[0] > kBlock) return false;
-    const ShortRuns<A> runs = find_short_runs(terms, width_, groups_);
+    const ShortRuns<A> runs = find_short_runs(terms, op_, width_, groups_);
     if (!runs.add) return false;
 
     const auto add_to_open = [&](Range edges) {
@@ -228,6 +228,7 @@ class Cursor {
 
   Partial<Combine, A>&lower_, &upper_;
   const Output<A> output_;
+  const Op op_;
   const int width_;
   const int64_t groups_;
   const int32_t last_group_;

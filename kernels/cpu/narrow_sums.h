@@ -110,7 +110,7 @@ inline bool is_counted(const Job& job) { return job[kFill] || job.scale != Scale
 inline bool cells_pay(const Job& job) {
   if (job.width == 1) {
     return job.groups() <=
-           std::clamp(job.edges / kEdgesForParts, kFewestDoubleCells, kMostDoubleCells);
+           std::clamp(job.edges / kEdgesForCell, kFewestDoubleCells, kMostDoubleCells);
   }
   // The loops of accumulators.h gather and weigh a row as they add it.
   if (job[kIndices] || job[kWeights]) return false;

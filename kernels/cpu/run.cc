@@ -3,6 +3,7 @@
 #include "cpu/memory.h"
 #include "cpu/panel.h"
 #include "cpu/range_errors.h"
+#include "cpu/short_runs.h"
 #include "cpu/sorted_copy.h"
 #include "cpu/terms.h"
 
@@ -18,8 +19,9 @@ bool scatters_short_runs(const Job& job) {
   const bool direct = job[kOut].type == kTypeOf<A>, plain = direct && job.scale == Scale::kNone;
   if (width > kNarrow || groups * width > kShortRunTotals || (groups > edges && !plain))
     return false;
-  // Most sums have a better loop, in short_runs.h. It takes further passes to scale and to fill.
-  const bool has_loop = direct && job.op == Op::kSum && (width > 1 || sums_gathered(job));
+  // short_runs.h has a better loop for most. It takes further passes to scale and to fill.
+  const bool has_loop =
+      direct && (job.op == Op::kSum || (width > 1 && !job[kIndices] && is_one_vector<A>(width)));
   if (edges * width <= kTaskElements)
     return edges <= kShortRun * groups && !(has_loop && plain && groups <= edges);
   // With an edge for each group, the rows may need only be copied.

@@ -44,8 +44,10 @@ class Scatter {
     if (threads == 1 && parts_ == 1) return reduce(0, {0, job_.groups()});
     // To pick a narrow row out costs an owner more than to add it to a total in the cache.
     const bool one_owner = job_.width <= kNarrow && cached() && !starts_sorted(job_);
+    // Two owners that counted in one cache line would take it from each other at every edge.
+    const int64_t unit = counts_terms() ? 64 << cell_bits_ : 1;
     const std::vector<Range> owners =
-        share_groups(job_, one_owner ? 1 : std::max<int64_t>(1, threads / parts_), 1 << cell_bits_);
+        share_groups(job_, one_owner ? 1 : std::max<int64_t>(1, threads / parts_), unit);
     pool.for_each(parts_ * owners.size(),
                   [&](int64_t task) { reduce(task % parts_, owners[task / parts_]); });
     if (parts_ == 1) return;
@@ -84,6 +86,7 @@ class Scatter {
             width,
             counted_,
             cached(),
+            job_.edges * width * int64_t{sizeof(A)} > kCachedStreamBytes,
             job_.groups(),
             cell_bits_};
   }
@@ -205,10 +208,11 @@ int64_t count_parts(const Job& job) {
   for (const auto [width, totals] : kOwnerThresholds) {
     if (job.width >= width && job.groups() * job.width > totals) return 1;
   }
-  const int64_t per_group = job.edges / job.groups();
-  const int64_t affordable =
-      std::min(per_group < kEdgesForParts ? 1 : 2 + per_group / kEdgesPerPart,
-               job.edges * job.width / (2 * kTaskElements));
+  const int64_t per_group = job.edges / job.groups(), work = job.edges * job.width;
+  if (per_group < edges_for_parts(job.width, job.groups())) return 1;
+  const bool worth_two = work + job.edges * kScatterCost >= 2 * kPartElements;
+  const int64_t affordable = std::min(2 + per_group / kEdgesPerPart,
+                                      std::max<int64_t>(work / kPartElements, 1 + worth_two));
   int64_t parts = 1;
   while (2 * parts <= std::min(affordable, kMostParts)) parts *= 2;
   return parts;

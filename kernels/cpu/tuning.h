@@ -178,6 +178,12 @@ constexpr int64_t short_run(int64_t row_bytes, int64_t groups) {
   const bool cached = groups * row_bytes <= kShortRunTotals * int64_t{sizeof(float)};
   return row_bytes <= kShortRowBytes && cached ? kShortRun / 2 : 0;
 }
+// Rows of one vector this narrow, if they are not gathered, take half the time with such stores.
+// But scalars have another loop, with few branches.
+constexpr int64_t kDenseRowBytes = 32;
+constexpr int64_t short_dense_run(int64_t width, int64_t row_bytes) {
+  return width == 1 ? 5 : row_bytes < kDenseRowBytes ? 2 * kShortRun : kShortRun;
+}
 // The same for a scatter whose work threads share. Scalars have a loop with few branches.
 constexpr int64_t short_shared_run(int64_t width, int64_t element_bytes) {
   return width == 1 ? 1 : width * element_bytes <= 32 ? 4 : 2;
@@ -276,9 +282,16 @@ constexpr int64_t packed_row_bytes(int64_t rows) {
 constexpr int kNarrow = 16;
 // Totals that stay in a core's second cache, and need no prefetch.
 constexpr int64_t kCachedBytes = 1 << 20;
-// A part costs a pass over all the groups. Two pay from kEdgesForParts edges for each group, and
-// each further one takes kEdgesPerPart more.
-constexpr int64_t kMostParts = 16, kEdgesForParts = 4, kEdgesPerPart = 16;
+// Up to this many bytes of consecutive rows are in the last cache, and hints only slow them.
+constexpr int64_t kCachedStreamBytes = 8 << 20;
+// A part costs a pass over all the groups. Two pay from this many edges for each group, and each
+// further one takes kEdgesPerPart more. Narrow rows are hard to share in any other way.
+constexpr int64_t edges_for_parts(int64_t width, int64_t groups) {
+  return width <= 8 && groups * width <= 1 << 20 ? 3 : 4;
+}
+constexpr int64_t kMostParts = 16, kEdgesPerPart = 16;
+// The elements in a part. The second comes sooner, by what an edge costs besides its elements.
+constexpr int64_t kPartElements = 2 * kTaskElements, kScatterCost = 8;
 // An owner keeps only its share of the totals in cache, but skips rows as it reads. That pays from
 // this many totals, for rows of at least this width.
 struct OwnerThreshold {
@@ -289,9 +302,9 @@ constexpr OwnerThreshold kOwnerThresholds[] = {{256, 1 << 18}, {64, 1 << 21}};
 constexpr int64_t kFewGroups = 256;
 // With more groups than this for each edge, it pays to start from the fill and count nothing.
 constexpr int64_t kGroupsForPrefill = 2;
-// Scalars are totalled in double up to a group for every kEdgesForParts edges, within these bounds:
+// Scalars are totalled in double up to a group for every kEdgesForCell edges, within these bounds:
 // the fewest fit in the first cache, and the most in the second.
-constexpr int64_t kFewestDoubleCells = 1 << 11, kMostDoubleCells = 1 << 18;
+constexpr int64_t kEdgesForCell = 2, kFewestDoubleCells = 1 << 11, kMostDoubleCells = 1 << 18;
 // Rows of up to seven columns take longer to merge, so each group needs more edges. Past so many
 // bytes of cells, two parts leave the last cache.
 constexpr int64_t kEdgesForWideCell = 6, kMostCellBytes = 4 << 20;

@@ -1,4 +1,4 @@
-"""The CPU's loop for sums of sorted narrow rows in short runs."""
+"""The CPU's loop for sorted narrow rows in short runs."""
 
 import jax
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 
 import jsegment
 from tests import oracle
-from tests.support import KERNELS, integers, random_ids
+from tests.support import KERNELS, integers, random_ids, unsorted
 
 pytestmark = [KERNELS, pytest.mark.once]
 ROWS = 50
@@ -51,20 +51,45 @@ def test_stretches_of_every_kind_in_one_call(op, width):
     np.testing.assert_allclose(result, wanted, rtol=2e-7)
 
 
-def test_a_run_does_not_inherit_what_is_not_finite():
-    ids = ids_of([3] * 1000)
-    data = np.ones((len(ids), 3), np.float32)
-    data[2::12] = np.nan, np.inf, -np.inf
-    result = jsegment.segment_sum(data, ids, 1000)
-    np.testing.assert_array_equal(result, data.reshape(1000, 3, 3).sum(1))
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+@pytest.mark.parametrize("kind", ["sum", "max", "min"])
+def test_rows_of_one_vector_that_are_not_gathered(kind, dtype):
+    # Both sides of each short_dense_run, gaps, and runs that cover the middle of a block.
+    stretches = [[2], [5], [6], [8], [9], [16], [17], [1, 0, 3], [1] * 97 + [60]]
+    ids = ids_of(np.concatenate([np.resize(s, 7500 * len(s) // sum(s)) for s in stretches]))
+    segments, matrices = ids[-1] + 3, [integers(len(ids), n, dtype=dtype) for n in (1, 2, 4, 8, 16)]
+
+    def reduce(matrices, ids):
+        return [unsorted(kind)(x, ids, segments, fill_value=7) for x in matrices]
+
+    wanted = oracle.reduce(kind, np.hstack(matrices), ids, segments, 7)
+    assert np.array_equal(np.hstack(jax.jit(reduce)(matrices, ids)), wanted)
+
+
+@pytest.mark.parametrize("width", [1, 3, 4])
+@pytest.mark.parametrize("kind", ["sum", "max", "min"])
+def test_a_run_does_not_inherit_what_is_not_finite(kind, width):
+    runs = np.ones((30_000, 3, width), np.float32)
+    runs[::4, 2] = np.resize([np.nan, np.inf, -np.inf], (7500, width))
+    runs[1::8, 0] = np.nan
+    result = unsorted(kind)(runs.reshape(-1, width), ids_of([3] * len(runs)), len(runs))
+    np.testing.assert_array_equal(result, getattr(runs, kind)(1))
+
+
+def test_an_extreme_tells_the_zeros_apart():
+    runs = np.resize(np.float32([[0.0, -0.0], [-0.0, 0.0], [-0.0, -0.0], [0.0, 0.0]]), (2000, 2))
+    data, ids = np.repeat(runs.reshape(-1, 1), 4, axis=1), ids_of([2] * len(runs))
+    for kind, negative in ("max", np.signbit(runs).all(1)), ("min", np.signbit(runs).any(1)):
+        assert (np.signbit(unsorted(kind)(data, ids, len(runs))) == negative[:, None]).all()
 
 
 @pytest.mark.parametrize("before", [0, 1, 63, 700])
-@pytest.mark.parametrize("length", [127, 200, 320])
-def test_a_long_run_among_short_ones_is_accurate(before, length):
+@pytest.mark.parametrize(("length", "width"), [(127, 2), (200, 1), (200, 3), (320, 2)])
+def test_a_long_run_among_short_ones_is_accurate(before, length, width):
     # No small term can move a float32 total that holds the first.
     ids = ids_of([1] * before + [length] + [2] * 900)
-    data = np.full((len(ids), 2), 0.99 * 2.0**-24, np.float32)
+    data = np.full((len(ids), width), 0.99 * 2.0**-24, np.float32)
     data[before] = 1
     result = jsegment.segment_sum(data, ids, before + 901)
     np.testing.assert_allclose(result[before], data[ids == before].sum(0, dtype=float), rtol=1e-5)
