@@ -297,10 +297,13 @@ void dot_in_panels(const Job& job, Pool& pool) {
 
 template <class A>
 void dot_rows(const Job& job, Pool& pool) {
-  if (!fits_vectors<A>(job) || !SortedDots::pays(job)) return dot_in_panels<A>(job, pool);
-  const SortedDots sorted(job, pool);
-  dot_in_panels<A>(sorted.job(), pool);
-  put_back<A>(sorted.copy(), job, pool);
+  if (!fits_vectors<A>(job) || !sorting_dots_pays(job)) return dot_in_panels<A>(job, pool);
+  const SortedCopy copy(as_reduction(job), job[kOut].row_bytes(), pool);
+  Job sorted = copy.job();
+  sorted.slot = job.slot;
+  sorted.arrays[kOut].data = copy.results();
+  dot_in_panels<A>(sorted, pool);
+  put_back<A>(copy, job, pool);
 }
 
 template void dot_rows<float>(const Job&, Pool&);

@@ -10,18 +10,6 @@
 namespace jsegment {
 namespace {
 
-// The reduction whose sort to use. The two ends are alike, so the one with a known sort is the ids.
-Job as_reduction(Job job) {
-  if (job[kIndicesOrder] && !job[kIdsOrder]) {
-    std::swap(job.arrays[kIds], job.arrays[kIndices]);
-    std::swap(job.arrays[kIdsOrder], job.arrays[kIndicesOrder]);
-    std::swap(job.arrays[kSegments], job.arrays[kTable]);
-    std::swap(job.num_segments, job.table_rows);
-  }
-  job.slot = Slot::kSegments;
-  return job;
-}
-
 // Moves the results whose edge is owned.
 template <class Bytes>
 void move_owned(const int32_t* order, int64_t size, Range owned, const char* from, Bytes bytes,
@@ -50,7 +38,19 @@ void move_owned(const int32_t* order, int64_t size, Range owned, const char* fro
 
 }  // namespace
 
-bool SortedDots::pays(const Job& given) {
+// The two ends are alike, so the one with a known sort is the ids.
+Job as_reduction(Job job) {
+  if (job[kIndicesOrder] && !job[kIdsOrder]) {
+    std::swap(job.arrays[kIds], job.arrays[kIndices]);
+    std::swap(job.arrays[kIdsOrder], job.arrays[kIndicesOrder]);
+    std::swap(job.arrays[kSegments], job.arrays[kTable]);
+    std::swap(job.num_segments, job.table_rows);
+  }
+  job.slot = Slot::kSegments;
+  return job;
+}
+
+bool sorting_dots_pays(const Job& given) {
   if (!given[kIndices] || given[kOut].stride * given.head_width != given.width) return false;
   const Job job = as_reduction(given);
   const int64_t row = job.width * bytes_of(job[kTable].type);
@@ -63,12 +63,6 @@ bool SortedDots::pays(const Job& given) {
   }
   // Edges that keep to a few rows at either end find them in the cache as it is.
   return !starts_near(job, kIds) && !starts_near(job, kIndices);
-}
-
-SortedDots::SortedDots(const Job& job, Pool& pool)
-    : copy_(as_reduction(job), job[kOut].row_bytes(), pool), sorted_(copy_.job()) {
-  sorted_.slot = job.slot;
-  sorted_.arrays[kOut].data = copy_.results();
 }
 
 // Each thread reads the whole sort and writes a range of its own, so no two share a cache line.

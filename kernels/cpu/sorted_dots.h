@@ -6,22 +6,11 @@
 
 namespace jsegment {
 
-class SortedDots {
- public:
-  // Whether that saves more than it costs to copy the lists and to put the results back.
-  static bool pays(const Job& job);
+// Whether that saves more than it costs to copy the lists and to put the results back.
+bool sorting_dots_pays(const Job& job);
 
-  SortedDots(const Job& job, Pool& pool);
-
-  // The same edges in order, with a buffer for their results.
-  const Job& job() const { return sorted_; }
-
-  const SortedCopy& copy() const { return copy_; }
-
- private:
-  const SortedCopy copy_;
-  Job sorted_;
-};
+// The reduction whose copy has the same edges in order.
+Job as_reduction(Job job);
 
 // Moves a copy's results to their own edges in the job's output, and fills the padding.
 template <class A>
