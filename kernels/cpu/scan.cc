@@ -91,11 +91,14 @@ void sweep(const Job& job, Range owned, State* states, const Step step) {
 
 // Calls body(owned segments, states) with fresh states, for each owner.
 template <class State, class Body>
-void with_states(const Job& job, Pool& pool, const Body& body) {
+void with_states(const Job& job, Pool& pool, int64_t lone_bytes, const Body& body) {
+  const int64_t bytes = job.num_segments * job.width * sizeof(State);
   const Scratch<State> states(job.num_segments * job.width);
-  prefer_huge_pages(states.get(), job.num_segments * job.width * sizeof(State));
+  prefer_huge_pages(states.get(), bytes);
+  const bool alone =
+      job[kOut].row_bytes() < kOwnedRowBytes && bytes <= lone_bytes && !starts_sorted(job);
   const int64_t count =
-      std::clamp<int64_t>(job.edges * job.width / kTaskElements, 1, pool.threads());
+      std::clamp<int64_t>(job.edges * job.width / kTaskElements, 1, alone ? 1 : pool.threads());
   const std::vector<Range> owners = share_groups(job, count);
   pool.for_each(owners.size(), [&](int64_t i) {
     std::uninitialized_fill_n(states.get() + owners[i].begin * job.width,
@@ -117,7 +120,7 @@ void scan_rows(const Job& job, Pool& pool) {
     }
   });
   if (job.op == Op::kCumsum) {
-    with_states<Wide<A>>(job, pool, [&](Range owned, Wide<A>* sums) {
+    with_states<Wide<A>>(job, pool, kLoneSumBytes, [&](Range owned, Wide<A>* sums) {
       sweep<A>(job, owned, sums, [exclusive = job.exclusive](Wide<A>& sum, A x) {
         const Wide<A> before = sum;
         sum += x;
@@ -125,7 +128,7 @@ void scan_rows(const Job& job, Pool& pool) {
       });
     });
   } else if constexpr (std::is_floating_point_v<A>) {
-    with_states<Product>(job, pool, [&](Range owned, Product* products) {
+    with_states<Product>(job, pool, kLoneProductBytes, [&](Range owned, Product* products) {
       sweep<A>(job, owned, products, [](Product& product, A x) { product.multiply(x); });
       sweep<A>(job, owned, products, [](Product& product, A x) { return product.without(x); });
     });
