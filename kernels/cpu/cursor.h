@@ -56,21 +56,14 @@ class Cursor {
 
   // Returns how many of the terms it took: it stops at one that is out of order or out of range.
   int take(const Terms<A>& terms) {
-    const int32_t* groups = terms.groups;
     const int size = terms.size;
-    // Rows that are a group each need only be copied.
-    const bool may_copy = terms.consecutive && !terms.weights && !terms.probes &&
-                          int64_t{groups[size - 1]} - groups[0] == size - 1;
-    const bool scalars = width_ == 1 && terms.consecutive;
-    if (scalars && !may_copy && take_short(terms)) return size;
-    if (scalars || may_copy) {
-      const bool sorted =
-          follows(groups[0]) && follows(groups[size - 1]) && runs_.find(groups, size);
-      if (sorted && may_copy && runs_.count == size) return take_copies(terms);
-      if (scalars) return sorted ? take_scalars(terms) : 0;
-    }
+    const bool plain = terms.consecutive && !terms.weights && !terms.probes;
+    const bool ends_follow = follows(terms.groups[0]) && follows(terms.groups[size - 1]);
+    if (plain && ends_follow && counts_up(terms.groups, size)) return take_copies(terms);
     int taken = 0;
     while (taken < size && take_short(terms.after(taken))) taken = std::min(size, taken + kBlock);
+    if (!taken && width_ == 1 && terms.consecutive)
+      return ends_follow && runs_.find(terms.groups, size) ? take_scalars(terms) : 0;
     return sweep(terms, taken, sweep_rows<Combine, A>);
   }
 
@@ -111,6 +104,7 @@ class Cursor {
     return terms.size;
   }
 
+  // Rows that are a group each need only be copied.
   int take_copies(const Terms<A>& terms) {
     const Array rows{static_cast<char*>(const_cast<void*>(terms.data)), terms.stride, terms.type,
                      true};
@@ -118,19 +112,20 @@ class Cursor {
       const A* values = fetch(rows, Index::from(first), count, width_, to);
       if (values != to) std::copy_n(values, count * width_, to);
     };
+    const int32_t *groups = terms.groups, *starts = Index::from(0).list;
     const int size = terms.size;
     if (result_) {
-      const int first = runs_.group[0] == open_.group, whole = size - 1 - first;
+      const int first = groups[0] == open_.group, whole = size - 1 - first;
       copy(0, first, totals_.data);
-      if (whole > 0) copy(first, whole, result_ + int64_t{runs_.group[first]} * width_);
+      if (whole > 0) copy(first, whole, result_ + int64_t{groups[first]} * width_);
       copy(size - 1, 1, last_);
-      settle(runs_.group, runs_.start, size, last_, true);
+      settle(groups, starts, size, last_, true);
       return size;
     }
     for (int i = 0, count; i < size; i += count) {
       count = std::min(rows_in_buffer(width_), size - i);
       copy(i, count, totals_.data);
-      settle(runs_.group + i, runs_.start + i, count, totals_.data + (count - 1) * width_, false);
+      settle(groups + i, starts + i, count, totals_.data + (count - 1) * width_, false);
     }
     return size;
   }

@@ -62,6 +62,16 @@ bool all_within(const int32_t* list, int size, Range range) {
          !(~below(distances(i), limit) & first_lanes(size - i));
 }
 
+bool counts_up(const int32_t* list, int size) {
+  const int32_t first = list[0];
+  if (list[size - 1] - first != size - 1) return false;
+  prefetch(list, kStreamAhead, size * sizeof *list);
+  int32_t differences = 0;
+#pragma omp simd reduction(| : differences)
+  for (int i = 0; i < size; ++i) differences |= list[i] - first - i;
+  return !differences;
+}
+
 Index Index::from(int64_t first) { return {kIota.data(), first, true}; }
 
 EdgeReader::EdgeReader(const Job& job, Range owned)

@@ -52,6 +52,9 @@ struct Range {
 // Whether every entry is in the range. It reads up to kAhead more.
 bool all_within(const int32_t* list, int size, Range range);
 
+// Whether each entry is one more than the last.
+bool counts_up(const int32_t* list, int size);
+
 // Guesses whether a list's entries are close together, as sorted ids are.
 inline bool is_near(const int32_t* list, uint32_t size) {
   return size && static_cast<uint32_t>(list[size - 1] - list[0]) < size &&

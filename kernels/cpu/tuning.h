@@ -159,7 +159,7 @@ constexpr int64_t kSelectionCost = 16;
 constexpr int64_t kDeepestStream = 16;
 // The owners of a scan's shuffled rows would write to the same cache lines, unless rows are this
 // wide. One thread is then up to three times as fast, until the states are so many.
-constexpr int64_t kOwnedRowBytes = 256, kLoneSumBytes = 8 << 20, kLoneProductBytes = 16 << 10;
+constexpr int64_t kOwnedRowBytes = 64, kLoneSumBytes = 8 << 20, kLoneProductBytes = 16 << 10;
 
 // ---- Sorted edges
 

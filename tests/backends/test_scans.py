@@ -20,7 +20,7 @@ def spread_ids(rows, segments):
 # Both sides of kLoneSumBytes, and of kOwnedRowBytes.
 @pytest.mark.parametrize(
     ("rows", "segments", "width"),
-    [(33_000, 2**18, 4), (33_000, 2**18 + 1, 4), (2200, 50, 63), (2200, 50, 64)],
+    [(33_000, 2**18, 4), (33_000, 2**18 + 1, 4), (9000, 50, 15), (9000, 50, 16)],
 )
 def test_cumsum(rows, segments, width):
     data, ids = integers(rows, width), spread_ids(rows, segments)
