@@ -19,6 +19,8 @@ _SHORT = 160
 _SMALL_CALL = 4096
 # Unless the rows are gathered or scaled, that stays ahead up to so many edges and elements.
 _FEW_EDGES, _FEW_ELEMENTS = 512, 2**14
+# For a float32 sum of scalars, up to this many. Only long sorted runs would do better in a kernel.
+_FEW_SCALARS = 2048
 # Past _SHORT edges, it sums rows of up to this width in float64 at no cost. Wider ones get totals
 # for each stretch of edges, which is cheap up to so many segments.
 _WIDEST_DOUBLE, _STRETCH, _STRETCHED_SEGMENTS = 2, 128, 64
@@ -188,7 +190,8 @@ def _is_few(spec: Spec, shapes: Shapes) -> bool:
         cheap = width <= _WIDEST_DOUBLE or _has_stretches(spec, shapes)
     else:
         cheap = spec.op is Op.sum or _fills_vectors(width)
-    return edges <= _FEW_EDGES and elements <= _FEW_ELEMENTS and cheap
+    most = _FEW_SCALARS if width == 1 and _drifts(spec, shapes) else _FEW_EDGES
+    return edges <= most and elements <= _FEW_ELEMENTS and cheap
 
 
 def _on_cuda(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str]:

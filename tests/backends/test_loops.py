@@ -9,7 +9,7 @@ import pytest
 
 import jsegment
 from tests import oracle
-from tests.support import KERNELS, integers, pull_back, random_ids
+from tests.support import KERNELS, integers, pull_back, random_ids, unsorted
 
 pytestmark = [KERNELS, pytest.mark.once]
 ROWS, EDGES = 50, 2200
@@ -276,3 +276,20 @@ def test_each_count_of_vectors(ordered):
     for (table, weights, cotangent), result in zip(problems, results, strict=True):
         wanted = oracle.gather_reduce("sum", table, indices, ids, ROWS, weights, cotangent)
         jax.tree.map(np.testing.assert_array_equal, result, wanted)
+
+
+# Both sides of edges_for_parts, of kScatterCost and of kCachedStreamBytes, and owners that count.
+@pytest.mark.parametrize(
+    ("rows", "segments", "width"),
+    [
+        *[(24_000, segments, 8) for segments in (8000, 8001)],
+        *[(rows, 300, 8) for rows in (16_383, 16_384)],
+        *[(rows, 300, 16) for rows in (2**17, 2**17 + 1)],
+        *[(2500, segments, 64) for segments in (60, 100, 700)],
+    ],
+)
+def test_the_ways_to_share_a_scatter(rows, segments, width):
+    ids, data = random_ids(rows, segments), integers(rows, width)
+    for op in ("sum", "mean"):
+        result = unsorted(op)(data, ids, segments, fill_value=7)
+        np.testing.assert_allclose(result, expected(op, data, ids, segments), rtol=2e-7)

@@ -12,7 +12,7 @@ pytestmark = [KERNELS, pytest.mark.once]
 
 # Both sides of kEdgesForWideCell, blocks that end on a whole turn or not, and several parts.
 @pytest.mark.parametrize(
-    ("rows", "segments"), [(2046, 341), (2046, 342), (2048, 9), (140_001, 700)]
+    ("rows", "segments"), [(3066, 511), (3066, 512), (3072, 9), (140_001, 700)]
 )
 @pytest.mark.parametrize("padding", [0, 0.3])
 def test_each_width_with_and_without_counts(rows, segments, padding):
@@ -53,3 +53,10 @@ def test_the_last_columns_of_wide_rows(width):
 def test_a_mean_whose_sum_overflows():
     data = np.full((700, 3), 3e38, np.float32)
     assert_close(unsorted("mean")(data, random_ids(700, 9), 9), data[:9])
+
+
+@pytest.mark.parametrize(("rows", "segments"), [(30_000, 15_000), (30_000, 15_001)])
+def test_scalars_on_both_sides_of_the_edges_for_a_cell(rows, segments):
+    data, ids = integers(rows), random_ids(rows, segments, padding=0.01)
+    wanted = np.bincount(ids[ids >= 0], data[ids >= 0], segments)
+    assert np.array_equal(unsorted("sum")(data, ids, segments), wanted)

@@ -88,8 +88,8 @@ def test_an_extreme_tells_the_zeros_apart():
 @pytest.mark.parametrize(("length", "width"), [(127, 2), (200, 1), (200, 3), (320, 2)])
 def test_a_long_run_among_short_ones_is_accurate(before, length, width):
     # No small term can move a float32 total that holds the first.
-    ids = ids_of([1] * before + [length] + [2] * 900)
+    ids = ids_of([1] * before + [length] + [2] * 1000)
     data = np.full((len(ids), width), 0.99 * 2.0**-24, np.float32)
     data[before] = 1
-    result = jsegment.segment_sum(data, ids, before + 901)
+    result = jsegment.segment_sum(data, ids, before + 1001)
     np.testing.assert_allclose(result[before], data[ids == before].sum(0, dtype=float), rtol=1e-5)

@@ -22,6 +22,9 @@ pytestmark = [KERNELS, pytest.mark.usefixtures("on_cpu")]
         ("sum", 513, 4, 64, True, False),
         ("sum", 161, 3, 64, True, False),
         ("sum", 512, 2, 65, False, True),
+        ("sum", 513, 2, 65, True, False),
+        ("sum", 2048, 1, 65, False, True),
+        ("sum", 2049, 1, 65, True, False),
         ("mean", 161, 2, 9, True, False),
         ("max", 512, 8, 300, False, False),
         ("max", 513, 8, 300, True, False),
@@ -37,7 +40,7 @@ def test_the_shapes_decide_the_route(kind, rows, width, segments, native, double
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize(("rows", "width"), [(161, 4), (385, 8), (512, 32), (512, 2)])
+@pytest.mark.parametrize(("rows", "width"), [(161, 4), (385, 8), (512, 32), (512, 2), (2048, 1)])
 def test_one_long_segment_stays_accurate(rows, width):
     # Each small term alone is lost against the first.
     data = np.full((rows, width), 2**-24, np.float32)
