@@ -147,13 +147,14 @@ def cliffs() -> Iterator[Case]:
 def in_cache() -> Iterator[Case]:
     """Mostly too little work for a second core. A `scan` takes the dispatch out of small calls."""
     for ordered in (True, False):
-        for op, widths in (("sum", (1, 3, 8, 32)), ("max", (1, 32))):
+        for op, widths in (("sum", (1, 3, 4, 8, 32)), ("max", (1, 4, 32))):
             each = functools.partial(case, op, ordered=ordered)
             for width in widths:
                 yield each(100, 10, width, form="scan", batch=K)
                 yield each(300, 30, width, form="scan", batch=64)
                 yield each(2 * K, 500, width, form="scan", batch=16)
                 yield each(30 * K, 1500, width)
+                yield each(30 * K, 15 * K, width)
 
 
 def forces(atoms: int, gradient: bool) -> Case:

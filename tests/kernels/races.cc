@@ -111,6 +111,7 @@ int main() {
       {300'000, 1, 9},        // Parts of scalars, and chunks that share a segment.
       {300'000, 1, 300'000},  // Owners of scalars, whose groups share counts.
       {100'000, 3, 500},      // Parts of narrow rows, in double.
+      {60'000, 4, 20'000},    // Short runs.
       {50'000, 9, 500},       // And in laps.
       {8'000, 70, 5'000},     // Owners of wide rows.
       {33'000, 96, 5'500},    // A sorted copy.
