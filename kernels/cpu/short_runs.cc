@@ -9,8 +9,7 @@
 namespace jsegment {
 namespace {
 
-// The running total of a row that K vectors of N columns cover. The last overlaps the one before
-// it.
+// For a row that K vectors of N columns cover. The last overlaps the one before it.
 template <class Combine, class A, int N, int K>
 class RunningTotal {
  public:

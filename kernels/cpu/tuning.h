@@ -181,8 +181,8 @@ constexpr int64_t short_run(int64_t row_bytes, int64_t groups) {
   const bool cached = groups * row_bytes <= kShortRunTotals * int64_t{sizeof(float)};
   return row_bytes <= kShortRowBytes && cached ? kShortRun / 2 : 0;
 }
-// Rows of one vector this narrow, if they are not gathered, take half the time with such stores.
-// But scalars have another loop, with few branches.
+// Rows of one vector this narrow, if they are not gathered, have a quicker loop with such stores.
+// It pays for longer runs, except beside the loop for scalars, which has few branches.
 constexpr int64_t kDenseRowBytes = 32;
 constexpr int64_t short_dense_run(int64_t width, int64_t row_bytes) {
   return width == 1 ? 5 : row_bytes < kDenseRowBytes ? 2 * kShortRun : kShortRun;
