@@ -187,10 +187,10 @@ def _is_few(spec: Spec, shapes: Shapes) -> bool:
         return False
     elements = spec.examples(shapes) * max(edges, spec.num_segments) * width
     if _drifts(spec, shapes):
+        most = _FEW_SCALARS if width == 1 else _FEW_EDGES
         cheap = width <= _WIDEST_DOUBLE or _has_stretches(spec, shapes)
     else:
-        cheap = spec.op is Op.sum or _fills_vectors(width)
-    most = _FEW_SCALARS if width == 1 and _drifts(spec, shapes) else _FEW_EDGES
+        most, cheap = _FEW_EDGES, spec.op is Op.sum or _fills_vectors(width)
     return edges <= most and elements <= _FEW_ELEMENTS and cheap
 
 

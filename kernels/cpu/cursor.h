@@ -44,7 +44,6 @@ class Cursor {
       : lower_(lower),
         upper_(upper),
         output_(job),
-        op_(job.op),
         width_(job.width),
         groups_(job.groups()),
         last_group_(std::min(upper.group, job.groups() - 1)),
@@ -136,7 +135,7 @@ class Cursor {
     const int32_t *groups = terms.groups, last = groups[terms.size - 1];
     if (!result_ || !follows(groups[0]) || !follows(last)) return false;
     if (scaled_ && last - groups[0] > kBlock) return false;
-    const ShortRuns<A> runs = find_short_runs(terms, op_, width_, groups_);
+    const ShortRuns<A> runs = find_short_runs<Combine>(terms, width_, groups_);
     if (!runs.add) return false;
 
     const auto add_to_open = [&](Range edges) {
@@ -223,7 +222,6 @@ class Cursor {
 
   Partial<Combine, A>&lower_, &upper_;
   const Output<A> output_;
-  const Op op_;
   const int width_;
   const int64_t groups_;
   const int32_t last_group_;

@@ -117,12 +117,12 @@ int count_runs(const int32_t* list, int size) {
 
 }  // namespace
 
-template <class A>
-ShortRuns<A> find_short_runs(const Terms<A>& terms, Op op, int64_t width, int64_t groups) {
+template <class Combine, class A>
+ShortRuns<A> find_short_runs(const Terms<A>& terms, int64_t width, int64_t groups) {
   if (terms.type != kTypeOf<A> || terms.heads > 1 || terms.probes) return {};
   const bool dense =
       terms.consecutive && terms.stride == width && !terms.weights && is_one_vector<A>(width);
-  if (!dense && op != Op::kSum) return {};
+  if (!dense && kIsExtreme<Combine>) return {};
   const int64_t size = terms.size, span = int64_t{terms.groups[size - 1]} - terms.groups[0] + 1;
   const int64_t bytes = width * sizeof(A);
   const int64_t longest = dense ? short_dense_run(width, bytes) : short_run(bytes, groups);
@@ -131,13 +131,17 @@ ShortRuns<A> find_short_runs(const Terms<A>& terms, Op op, int64_t width, int64_
   if (runs * longest < size) return {};
   if (!terms.consecutive && !all_within(terms.list, size, {0, terms.rows})) return {};
   for (int i = 0; i < size; i += kPiece) terms.expect_lists(i, terms.weights);
-  return with_combine(op, [&](auto combine) {
-    return ShortRuns<A>{loop_for<decltype(combine), A>(width, dense, terms.weights), runs < span};
-  });
+  return {loop_for<Combine, A>(width, dense, terms.weights), runs < span};
 }
 
-template ShortRuns<float> find_short_runs(const Terms<float>&, Op, int64_t, int64_t);
-template ShortRuns<double> find_short_runs(const Terms<double>&, Op, int64_t, int64_t);
-template ShortRuns<int32_t> find_short_runs(const Terms<int32_t>&, Op, int64_t, int64_t);
+template ShortRuns<float> find_short_runs<Sum>(const Terms<float>&, int64_t, int64_t);
+template ShortRuns<double> find_short_runs<Sum>(const Terms<double>&, int64_t, int64_t);
+template ShortRuns<int32_t> find_short_runs<Sum>(const Terms<int32_t>&, int64_t, int64_t);
+template ShortRuns<float> find_short_runs<Max>(const Terms<float>&, int64_t, int64_t);
+template ShortRuns<double> find_short_runs<Max>(const Terms<double>&, int64_t, int64_t);
+template ShortRuns<int32_t> find_short_runs<Max>(const Terms<int32_t>&, int64_t, int64_t);
+template ShortRuns<float> find_short_runs<Min>(const Terms<float>&, int64_t, int64_t);
+template ShortRuns<double> find_short_runs<Min>(const Terms<double>&, int64_t, int64_t);
+template ShortRuns<int32_t> find_short_runs<Min>(const Terms<int32_t>&, int64_t, int64_t);
 
 }  // namespace jsegment

@@ -24,7 +24,7 @@ bool is_one_vector(int64_t width) {
 
 // Has a loop only if the terms are sorted into several runs, their rows are in range, and it would
 // beat a sweep. The job has `groups` totals of this width.
-template <class A>
-ShortRuns<A> find_short_runs(const Terms<A>& terms, Op op, int64_t width, int64_t groups);
+template <class Combine, class A>
+ShortRuns<A> find_short_runs(const Terms<A>& terms, int64_t width, int64_t groups);
 
 }  // namespace jsegment
