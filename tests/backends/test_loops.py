@@ -103,7 +103,7 @@ def test_more_runs_than_a_sweep_has_room_for():
     [
         *[(2400, segments, 3) for segments in (256, 299, 300, 2400, 2401)],
         *[(70_000, segments, 1) for segments in (69_999, 70_001, 2**21, 2**21 + 1)],
-        *[(24_000, segments, 8) for segments in (6000, 6001, 24_000)],
+        *[(24_000, segments, width) for segments in (6000, 6001, 24_000) for width in (7, 8)],
         *[(24_000, segments, 9) for segments in (12_000, 12_001)],
         *[(rows, 3, 32) for rows in (2560, 2561)],  # One chunk, and two.
     ],

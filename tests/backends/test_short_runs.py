@@ -85,7 +85,7 @@ def test_an_extreme_tells_the_zeros_apart():
 
 
 @pytest.mark.parametrize("before", [0, 1, 63, 700])
-@pytest.mark.parametrize(("length", "width"), [(127, 2), (200, 1), (200, 3), (320, 2)])
+@pytest.mark.parametrize(("length", "width"), [(127, 2), (200, 1), (200, 2), (200, 3), (320, 2)])
 def test_a_long_run_among_short_ones_is_accurate(before, length, width):
     # No small term can move a float32 total that holds the first.
     ids = ids_of([1] * before + [length] + [2] * 1000)
