@@ -80,6 +80,10 @@ struct Job {
   // The index that a reduction groups by, and the rows of the result.
   bool by_ids() const { return slot == Slot::kSegments || !arrays[kIndices]; }
   int64_t groups() const { return by_ids() ? num_segments : table_rows; }
+  // The rows at the other end of the edges.
+  int64_t others() const {
+    return !arrays[kIndices] ? edges : by_ids() ? table_rows : num_segments;
+  }
   bool reduces() const {
     return slot == Slot::kSegments || (slot == Slot::kTable && arrays[kIndices]);
   }

@@ -9,12 +9,7 @@
 namespace jsegment {
 namespace {
 
-bool packs(const Job& job, int bits) {
-  const int64_t others = !job[kIndices] ? job.edges
-                         : job.by_ids() ? job.table_rows
-                                        : job.num_segments;
-  return others <= int64_t{1} << (32 - bits);
-}
+bool packs(const Job& job, int bits) { return job.others() <= int64_t{1} << (32 - bits); }
 
 // Up to kMostBuckets, more buckets cost less than another word in each record.
 int choose_bits(const Job& job) {

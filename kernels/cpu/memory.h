@@ -10,6 +10,10 @@
 
 namespace jsegment {
 
+constexpr int64_t kCacheLine = 64;
+
+inline int64_t whole_lines(int64_t bytes) { return (bytes + kCacheLine - 1) & -kCacheLine; }
+
 // Most of the time to write a fresh buffer goes to page faults, and huge pages have 512 times
 // fewer. It is only advice, so a refusal is no error.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
@@ -29,7 +33,7 @@ template <class T>
 class Scratch {
  public:
   explicit Scratch(int64_t size)
-      : block_(size * sizeof(T) > sizeof small_ ? ::operator new(size * sizeof(T) + kLine)
+      : block_(size * sizeof(T) > sizeof small_ ? ::operator new(size * sizeof(T) + kCacheLine)
                                                 : nullptr) {}
   ~Scratch() { ::operator delete(block_); }
   Scratch(const Scratch&) = delete;
@@ -37,13 +41,12 @@ class Scratch {
 
   T* get() const {
     const auto address = reinterpret_cast<uintptr_t>(block_ ? block_ : small_);
-    return reinterpret_cast<T*>((address + kLine - 1) & ~(kLine - 1));
+    return reinterpret_cast<T*>((address + kCacheLine - 1) & -kCacheLine);
   }
 
  private:
-  static constexpr uintptr_t kLine = 64;
   void* block_;
-  alignas(kLine) mutable char small_[2048];
+  alignas(kCacheLine) mutable char small_[2048];
 };
 
 }  // namespace jsegment

@@ -8,8 +8,6 @@
 namespace jsegment {
 namespace {
 
-constexpr int64_t kLine = 64;
-
 // Copies `bytes` bytes of each row.
 void copy_rows(const Array& from, const Array& to, Range rows, int64_t bytes) {
   const int64_t from_bytes = from.row_bytes(), to_bytes = to.row_bytes();
@@ -50,7 +48,7 @@ PackedPanels::PackedPanels(const Job& job)
   if (!usual) return;
   const bool has_heads =
       (job[kWeights] || job.slot == Slot::kWeights) && job.head_width < job.width;
-  unit_ = !has_heads ? kLine / element : job.head_width % usual ? job.head_width : usual;
+  unit_ = !has_heads ? kCacheLine / element : job.head_width % usual ? job.head_width : usual;
   if (unit_ > 2 * usual || spread(job, role_, rows_) < kPackedSpread) return;
   // A few columns more cost less than another pass.
   const int64_t columns = std::max<int64_t>(1, usual / unit_) * unit_;
@@ -59,15 +57,14 @@ PackedPanels::PackedPanels(const Job& job)
 
 bool PackedPanels::for_each(Pool& pool, const std::function<bool(const Job&)>& body) const {
   const int64_t units = parts_of(job_.width, unit_), element = bytes_of(job_[role_].type);
-  const auto row_bytes = [&](int64_t width) { return parts_of(width * element, kLine) * kLine; };
-  const int64_t bytes = rows_ * row_bytes(parts_of(units, count_) * unit_);
+  const int64_t bytes = rows_ * whole_lines(parts_of(units, count_) * unit_ * element);
   const Scratch<char> copy(bytes);
   prefer_huge_pages(copy.get(), bytes);
   for (int64_t i = 0; i < count_; ++i) {
     const Range tile = Tiles{job_.width, unit_, count_}[i];
     Job columns = panel(job_, tile.begin, tile.size());
     const Array from = columns[role_];
-    const Array to{copy.get(), row_bytes(columns.width) / element, from.type, true};
+    const Array to{copy.get(), whole_lines(columns.width * element) / element, from.type, true};
     pool.for_ranges(rows_, kTaskElements / columns.width, [&](int64_t begin, int64_t end) {
       copy_rows(from, to, {begin, end}, columns.width * element);
     });

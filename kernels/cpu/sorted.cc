@@ -3,6 +3,7 @@
 #include <atomic>
 #include <vector>
 
+#include "cpu/aligned_rows.h"
 #include "cpu/cursor.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
@@ -109,13 +110,15 @@ bool reduce_chunks(const Job& job, Pool& pool, const Feed<Combine, A>& feed) {
   const int64_t count = chunks.size();
   const Scratch<Wide<A>> partials((2 * count + 1) * width);
   std::atomic<bool> sorted{true};
+  AlignedRows aligned(job, pool.threads());
   // A thread takes neighbouring chunks, so that it reads what it has prefetched.
   pool.for_ranges(count, count / (4 * kTasksPerThread * pool.threads()) + 1,
                   [&](int64_t i, int64_t end) {
+                    const Job own = aligned.own_job();
                     for (; i < end && sorted; ++i) {
                       chunks[i].lower.total = partials.get() + 2 * i * width;
                       chunks[i].upper.total = chunks[i].lower.total + width;
-                      if (!chunks[i].reduce(job, prefilled, feed)) sorted = false;
+                      if (!chunks[i].reduce(own, prefilled, feed)) sorted = false;
                     }
                   });
   if (!sorted) return false;

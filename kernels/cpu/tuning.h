@@ -279,6 +279,11 @@ constexpr int64_t packed_row_bytes(int64_t rows) {
   return rows <= kWidelyPackedRows ? 256 : rows <= 1 << 17 ? 128 : 0;
 }
 
+// A table that the second cache cannot hold is copied only to align its rows, up to this size. That
+// must save a line for every so many that are still read, and so many for each that a thread
+// copies.
+constexpr int64_t kMostAlignedBytes = 4 << 20, kReadPerSaved = 6, kSavedPerCopied = 8;
+
 // ---- Scattered edges
 
 // Rows of up to one cache line have loops of their own.

@@ -130,4 +130,6 @@ int main() {
   constexpr Problem kPair{20'000, 70, 2'000};
   for (const Order order : {Order::kSorted, Order::kShuffled, Order::kOneSwap})
     compare_pair(kPair, make_ids(kPair, order));
+  constexpr Problem kAlignedRows{310'000, 47, 2'800};
+  compare_pair(kAlignedRows, make_ids(kAlignedRows, Order::kSorted));
 }
