@@ -16,7 +16,7 @@ from benchmarks.inputs import K, M
 from benchmarks.timing import BASELINE, OURS, Case, Job, jitted
 
 
-def _masked(name: str, ops: Obvious, x: Array, mask: Array) -> Array:
+def plainly_masked(name: str, ops: Obvious, x: Array, mask: Array) -> Array:
     if name == "max":
         return ops.max(jnp.where(mask, x, -jnp.inf))
     if name == "softmax":
@@ -85,7 +85,7 @@ def case(name: str, rows: int, width: int, ordered: bool, k: int = 4) -> Case:
             prefix = "unsorted_" * (name in ("sum", "mean", "max"))
             function, arrays = getattr(jsegment, f"{prefix}segment_{name}"), (x, x > -1)
             ours = lambda ids, x, mask: function(x, ids, segments, where=mask)  # noqa: E731
-            plain = {BASELINE: functools.partial(_masked, name)}
+            plain = {BASELINE: functools.partial(plainly_masked, name)}
         runs = {
             key: jitted(lambda i, *x, f=f: f(Obvious(i, segments, ordered), *x), ids, *arrays)
             for key, f in plain.items()

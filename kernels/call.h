@@ -8,7 +8,7 @@ namespace jsegment {
 
 // Raise it, and LAYOUT_VERSION in jsegment/_backends/native.py, with any change to the enums, to
 // Spec or to what the libraries export.
-constexpr int64_t kLayoutVersion = 3;
+constexpr int64_t kLayoutVersion = 4;
 
 enum class Type : int32_t { kF32, kF64, kBF16, kF16, kS32, kS64, kS8, kS16, kU8, kU16, kU32, kU64 };
 enum class Slot : int32_t { kTable, kWeights, kSegments };
@@ -29,6 +29,7 @@ enum Role : int32_t {
   kCenter,
   kOffset,
   kFill,
+  kMask,
   kOut,
   kRoles
 };
@@ -76,6 +77,9 @@ struct Job {
   int64_t head_width;     // Columns that share one weight.
 
   const Array& operator[](Role role) const { return arrays[role]; }
+
+  // Whether a term is more than the product of its rows and its weights.
+  bool has_factor() const { return factor != Factor::kNone || arrays[kMask]; }
 
   // The index that a reduction groups by, and the rows of the result.
   bool by_ids() const { return slot == Slot::kSegments || !arrays[kIndices]; }

@@ -71,6 +71,7 @@ inline std::pair<int64_t, int64_t> expected_shape(const Job& job, int role) {
     case kSegments:
     case kCenter:
     case kOffset: return {job.num_segments, job.width};
+    case kMask: return {job.edges, job.width};
     case kFill: return {1, 1};
     case kOut:
       if (job.op == Op::kMoments) return {3 * job.num_segments, 1};
@@ -111,11 +112,12 @@ inline Call decode(const ffi::RemainingArgs& operands, size_t begin, size_t end,
     require(role == kFill ? shape.size() == rank : shape.size() > rank,
             "an array of the wrong rank");
     Array& array = job.arrays[role];
-    const bool mask = buffer.element_type() == ffi::PRED && role == kTable &&
-                      out.element_type() == ffi::S32 && job.op == Op::kSum;
+    const bool counted = role == kTable && out.element_type() == ffi::S32 && job.op == Op::kSum;
+    const bool bools = buffer.element_type() == ffi::PRED && (counted || role == kMask);
     array = {static_cast<char*>(buffer.untyped_data()), 1,
-             mask ? Type::kU8 : decode_type(buffer.element_type()), true};
-    require(role <= kIndicesOrder ? array.type >= Type::kS32 : array.type <= Type::kS32 || mask,
+             bools ? Type::kU8 : decode_type(buffer.element_type()), true};
+    require(role <= kIndicesOrder ? array.type >= Type::kS32
+                                  : bools || (array.type <= Type::kS32 && role != kMask),
             "an array of the wrong dtype");
     for (size_t axis = rank + 1; axis < shape.size(); ++axis) array.stride *= shape[axis];
     const int64_t rows = role == kFill ? 1 : shape[rank];
@@ -137,6 +139,10 @@ inline Call decode(const ffi::RemainingArgs& operands, size_t begin, size_t end,
       job[kOut].type == Type::kS32 || job.factor >= Factor::kDeviation || job.op == Op::kMoments;
   require(job[kTable] || job[kSegments] || (stands_alone && !job[kWeights]), "no rows to read");
 
+  const bool by_column = job.reduces() ? job.scale == Scale::kNone && !job[kFill]
+                                       : job.slot != Slot::kWeights || job.head_width == 1;
+  require(!job[kMask] || (by_column && !job[kIndices] && job.op <= Op::kMin && job.op != Op::kProd),
+          "a mask that does not suit it");
   require(job.op != Op::kMoments ||
               (job.width == 1 && job.slot == Slot::kSegments && job[kOut].type == Type::kF32),
           "moments of anything but float32 scalars");

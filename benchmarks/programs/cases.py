@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 import jsegment
-from benchmarks import inputs, untouched
+from benchmarks import inputs, selection, untouched
 from benchmarks import layers as layer_jobs
 from benchmarks.family import Obvious
 from benchmarks.inputs import K, M
@@ -107,6 +107,15 @@ def _jobs(rows: int, segments: int, width: int, ordered: bool) -> Iterator[Case]
         )
         softmax = dataclasses.replace(softmax, gradient_extra=again)
     yield softmax
+    masked = {"sum": total, "max": largest, "softmax": jsegment.segment_softmax}
+    for op, function in masked.items() if rows > M and not accuracy else ():
+        yield case(
+            f"{op} with a mask",
+            lambda x, mask, *graph, function=function: function(x, *graph, where=mask),
+            functools.partial(selection.plainly_masked, op),
+            data,
+            jax.ShapeDtypeStruct(data.shape, bool),
+        )
     for op in ("sum", "max"):
         stand_in = functools.partial(
             getattr(jsegment.ops, f"segment_{op}"), indices_are_sorted=ordered

@@ -67,6 +67,7 @@ class Route(enum.Enum):
     columns = "native (the CPU kernels, with the batch as columns)"
     sharded = "native (the CPU kernels, on each device's share)"
     passes = "separate passes"
+    masking = "separate passes for the mask"
     cuda = "native (the CUDA kernels)"
     refused = "nothing (implementation='native' is refused)"
 
@@ -92,6 +93,9 @@ def choose(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:
     route, reason = _route(spec, shapes, platform)
     if spec.op is Op.moments and route is not Route.cpu:
         route = Route.passes
+    fills = shapes.fill is not None and spec.reduces(shapes)
+    if shapes.mask is not None and (route is Route.cuda or (route is Route.cpu and fills)):
+        route = Route.masking
     if route is Route.xla and platform.name == "cuda" and is_narrow(spec.features(shapes)):
         # Given the hint, XLA gives each run of rows a warp, with a thread for each column.
         spec = replace(spec, ids_sorted=False)
@@ -202,7 +206,7 @@ def _on_cuda(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str
         return Route.xla, "a kernel would have to sort the ids to repeat its bits"
     if edges < _FEWEST_EDGES or edges * math.prod(spec.features(shapes)) < _FEWEST_TERMS:
         return Route.xla, "it is too small to repay a kernel's launches"
-    per_edge = [shapes.weights, shapes.probe_weights]
+    per_edge = [shapes.weights, shapes.probe_weights, shapes.mask]
     per_edge += [shapes.table, shapes.probe] if shapes.indices is None else []
     held = [x.shape for x in per_edge if x is not None] + (
         [] if spec.reduces(shapes) else [spec.shape(shapes)]
@@ -268,7 +272,7 @@ def _missing_kernel(spec: Spec, shapes: Shapes, platform: Platform) -> str | Non
         return "there are kernels only for cpu and cuda"
     counted = shapes.table is not None and shapes.table.dtype == np.bool_ and spec.dtype == INT32
     if counted and platform.name == "cpu" and spec.op is Op.sum:
-        shapes = shapes._replace(table=None)  # They count a mask as it is.
+        shapes = shapes._replace(table=None)  # They count bools as they are.
     if (dtype := _unsupported_dtype(spec, shapes)) is not None:
         return f"the kernels do not take {dtype}"
     if platform.name == "cuda":

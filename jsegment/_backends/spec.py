@@ -8,6 +8,7 @@ An *edge* `e` joins row `indices[e]` of a table to segment `ids[e]`. Without `in
 where an absent operand is 1. The result takes the place of one of those three operands, its
 *slot*, and combines the terms that fall on each of its elements. So the sum into any slot is the
 transpose of the sum into any other: a segment sum, a gather and a row dot product are one form.
+A `mask` has a bool for each element of each term. What it leaves out is padding, for its column.
 
 Every operand starts with `batch_rank` axes, which broadcast. kernels/call.h mirrors the enums and
 the order of the operands.
@@ -93,6 +94,7 @@ class Operands(NamedTuple, Generic[T]):
     center: T | None = None
     offset: T | None = None
     fill: T | None = None  # For elements of the result with no term, in place of the identity.
+    mask: T | None = None
 
     @staticmethod
     def named(roles: Iterable[str], values: Iterable[U]) -> "Operands[U]":
@@ -109,7 +111,7 @@ class Operands(NamedTuple, Generic[T]):
 
 Shapes = Operands[Shaped]
 # The operands that have a value for each element of a row.
-BY_COLUMN = frozenset({"table", "segments", "probe", "center", "offset"})
+BY_COLUMN = frozenset({"table", "segments", "probe", "center", "offset", "mask"})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -149,7 +151,7 @@ class Spec:
 
     def features(self, operands: Shapes) -> tuple[int, ...]:
         """The shape of one term."""
-        for rows in (operands.table, operands.segments, operands.probe):
+        for rows in (operands.table, operands.segments, operands.probe, operands.mask):
             if rows is not None:
                 return rows.shape[self.batch_rank + 1 :]
         return ()

@@ -64,19 +64,23 @@ def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
     if spec.op is Op.top:
         return xla_ranks.top(operands.probe, jnp.where(live, ids, INT32_MAX), spec)
     terms = _terms(spec, operands, ids, rows)
+    mask = operands.mask
     # A scatter drops what is outside its own range. Given `live`, XLA would hold that in memory.
     if spec.slot is Slot.segments and spec.ids_sorted:
         # Padding goes last, and an edge with no row keeps its place, so that the order holds.
         keys = ids if spec.verbatim else jnp.where(ids < 0, INT32_MAX, ids)
         groups = Groups(keys, spec.num_segments, known_sorted=True)
-        return xla_scatter.reduce(spec, terms, has_row, groups, operands.fill)
+        return xla_scatter.reduce(
+            spec, terms, has_row if mask is None else mask, groups, operands.fill
+        )
     if spec.slot is Slot.segments:
         groups = Groups(ids if has_row is None else jnp.where(has_row, ids, -1), spec.num_segments)
-        return xla_scatter.reduce(spec, terms, None, groups, operands.fill)
+        return xla_scatter.reduce(spec, terms, mask, groups, operands.fill)
     if spec.slot is Slot.table and rows is not None:
         groups = Groups(jnp.where(has_segment, rows, -1), spec.table_rows)
         return xla_scatter.reduce(spec, terms, None, groups, operands.fill)
 
+    live = live if mask is None else align(live, mask) & mask
     blocks = xla_scans.Blocks(spec.devices, spec.num_segments)
     if spec.op is Op.cumsum:
         terms = xla_scans.cumsum(terms, ids, blocks, reverse=spec.reverse, exclusive=spec.exclusive)

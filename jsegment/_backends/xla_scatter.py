@@ -69,10 +69,10 @@ def scaled(totals: Array, counts: Array, scale: Scale) -> Array:
 def reduce(
     spec: Spec, terms: Array, live: Array | None, groups: Groups, fill: Array | None
 ) -> Array:
-    """Combines each group's terms. `live` marks those that count, unless their groups do."""
+    """Combines each group's terms. `live` marks the rows or the elements that count."""
     if terms.dtype == np.bool_:
         terms = terms.astype(np.uint8)
-    if _takes_keys(spec, terms, groups, fill):
+    if _takes_keys(spec, terms, live, groups, fill):
         return _by_keys(spec, terms, live, groups, fill)
     start, ones = identity(spec.op, terms.dtype), jnp.ones_like(groups.ids)
     if live is not None:
@@ -152,7 +152,9 @@ def _in_two_levels(terms: Array, groups: Groups, lanes: int, devices: int) -> Ar
     return jax.vmap(partial_sums)(*blocks).sum(0)
 
 
-def _takes_keys(spec: Spec, terms: Array, groups: Groups, fill: Array | None) -> bool:
+def _takes_keys(
+    spec: Spec, terms: Array, live: Array | None, groups: Groups, fill: Array | None
+) -> bool:
     """Whether an extreme is found among integer keys, the lowest of which marks an empty group."""
     if spec.op not in (Op.max, Op.min) or not is_inexact(terms.dtype):
         return False
@@ -160,8 +162,9 @@ def _takes_keys(spec: Spec, terms: Array, groups: Groups, fill: Array | None) ->
     # Keys take a NaN through the all-reduce of a sharded program.
     if spec.devices > 1 or any(map(jax.export.is_symbolic_dim, (rows, results))):
         return True
-    # They cost a pass that reads and writes the result, in place of a scatter of the ids.
-    return fill is not None and (spec.keyed or 2 * results < rows + 3 * groups.size)
+    # They cost a pass that reads and writes the result, in place of a scatter of the counts.
+    columns = 1 if live is None else math.prod(live.shape[1:])
+    return fill is not None and (spec.keyed or 2 * results < (rows + 3 * groups.size) * columns)
 
 
 def _flip(bits: Array) -> Array:

@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jsegment._backends.xla import narrow
-from jsegment._dtypes import INT32, INT32_MAX
+from jsegment._dtypes import INT32_MAX
 from jsegment._frontend.arrays import HostOrDevice, as_array
-from jsegment._primitive.edges import Edges, Terms
+from jsegment._primitive.edges import Edges
 
 # `formula(edges, data, fill, dtype)` gets flat ids, and its rows on axis 0. One with options of its
 # own is a pytree, so that `jit` knows it again.
@@ -71,11 +71,8 @@ def by_element(
     return result.reshape(rows if row_shaped else size, *features)
 
 
-def counts(edges: Edges, mask: Array) -> Array:
-    """How many elements each column of each segment keeps."""
-    # The CUDA kernels do not read bools.
-    return edges.reduce(INT32, Terms(mask.astype(INT32) if edges.implementation else mask))
-
-
-def fill_empty(edges: Edges, result: Array, fill: Array | None, mask: Array) -> Array:
-    return result if fill is None else jnp.where(counts(edges, mask) > 0, result, fill)
+def in_place(
+    formula: Formula, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype, mask: Array
+) -> Array:
+    """Serves a formula of sums, extremes and maps, each of which then reads the mask."""
+    return formula(replace(edges, mask=mask), data, fill, dtype)

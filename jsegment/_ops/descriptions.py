@@ -11,8 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jsegment._backends.spec import Op, Scale
-from jsegment._backends.xla_scatter import identity, scaled
-from jsegment._dtypes import accumulator, bound, floating, summed
+from jsegment._backends.xla_scatter import identity
+from jsegment._dtypes import bound, floating, summed
 from jsegment._frontend import masks
 from jsegment._frontend.options import TieRule, non_negative, one_of
 from jsegment._ops.extremes import Ties, extreme
@@ -47,18 +47,12 @@ class Reduction:
     def masked(
         self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype, mask: Array
     ) -> Array:
-        """What the mask leaves out becomes the identity, and is not counted."""
         if data.ndim == 1 and (self.ties or self.scale is not Scale.none or fill is not None):
             return masks.by_element(self, edges, data, fill, dtype, mask)  # That counts for free.
-        data = jnp.where(mask, data, identity(self.op, data.dtype))
-        if self.ties:
-            result = extreme(self.op, self.ties, dtype, edges, data, None, None, mask)
-        elif self.scale is Scale.none:
-            result = self(edges, data, None, dtype)
-        else:
-            totals = edges.reduce(accumulator(dtype), Terms(data))
-            result = scaled(totals, masks.counts(edges, mask), self.scale).astype(dtype)
-        return masks.fill_empty(edges, result, fill, mask)
+        if self.op is not Op.prod:
+            return masks.in_place(self, edges, data, fill, dtype, mask)
+        result = self(edges, jnp.where(mask, data, identity(self.op, data.dtype)), None, dtype)
+        return dataclasses.replace(edges, mask=mask).fill_empty(result, fill)
 
     def with_ties(self, rule: TieRule, atol: float | None) -> "Reduction":
         one_of(rule, "ties", ("all", "split", "first"))

@@ -15,7 +15,7 @@ from jsegment._dtypes import INT32, accumulator, is_inexact
 from jsegment._frontend.options import TieRule
 from jsegment._primitive.edges import Edges, Probe, Terms
 
-_Inputs = tuple[Edges, Array, Array | None, Array | None, Array | None]
+_Inputs = tuple[Edges, Array, Array | None, Array | None]
 
 
 class Ties(NamedTuple):
@@ -33,16 +33,14 @@ def extreme(
     data: Array,
     weights: Array | None,
     fill: Array | None,
-    kept: Array | None = None,
 ) -> Array:
-    """`kept` says which elements may tie. The others must hold the identity."""
     function = _extreme if is_inexact(dtype) else _extreme.fun
-    return function(op, ties, dtype, (edges, data, weights, fill, kept))
+    return function(op, ties, dtype, (edges, data, weights, fill))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _extreme(op: Op, ties: Ties, dtype: np.dtype, inputs: _Inputs) -> Array:
-    edges, data, weights, fill, _ = inputs
+    edges, data, weights, fill = inputs
     return edges.reduce(dtype, Terms(data, weights), op, fill=fill)
 
 
@@ -50,33 +48,27 @@ def _extreme(op: Op, ties: Ties, dtype: np.dtype, inputs: _Inputs) -> Array:
 def _extreme_jvp(
     op: Op, ties: Ties, dtype: np.dtype, primals: tuple[_Inputs], tangents: tuple[_Inputs]
 ) -> tuple[Array, Array]:
-    (edges, data, weights, _, kept), (_, data_tangent, weights_tangent, *_) = (
-        primals[0],
-        tangents[0],
-    )
+    (edges, data, weights, _), (_, data_tangent, weights_tangent, _) = primals[0], tangents[0]
     # A weighted row must be compared with the extreme before that is rounded.
     result = _extreme(op, ties, dtype if weights is None else accumulator(dtype), *primals)
     center, rows, factors = lax.stop_gradient((result, data, weights))
-    start = identity(op, center.dtype)
-    if kept is not None and ties.rule != "all":
-        clashes = edges.map(center.dtype, Terms(segments=center)) == start
-        rows = jnp.where(clashes & ~kept, -start, rows)
-    mask = Probe(Factor.tie, rows, center, weights=factors, tolerance=ties.tolerance)
+    tied = Probe(Factor.tie, rows, center, weights=factors, tolerance=ties.tolerance)
     if ties.rule == "first":
-        first = edges.first(Terms(probe=mask._replace(factor=Factor.position)))
-        mask = Probe(Factor.first, center=first)
+        first = edges.first(Terms(probe=tied._replace(factor=Factor.position)))
+        tied = Probe(Factor.first, center=first)
 
     wide = dtype if weights is None and ties.rule in ("all", "first") else accumulator(dtype)
     terms = []
     if not isinstance(data_tangent, SymbolicZero):
-        terms.append(edges.reduce(wide, Terms(data_tangent, weights, probe=mask)))
+        terms.append(edges.reduce(wide, Terms(data_tangent, weights, probe=tied)))
     if weights is not None and not isinstance(weights_tangent, SymbolicZero):
-        terms.append(edges.reduce(wide, Terms(data, weights_tangent, probe=mask)))
+        terms.append(edges.reduce(wide, Terms(data, weights_tangent, probe=tied)))
     tangent = functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
     if ties.rule == "split":
-        tangent = scaled(tangent, edges.reduce(INT32, Terms(probe=mask)), Scale.mean)
+        tangent = scaled(tangent, edges.reduce(INT32, Terms(probe=tied)), Scale.mean)
     elif ties.rule == "jax":
         # The identity that a scatter starts from ties too, and a NaN ties with nothing.
-        counts = edges.reduce(INT32, Terms(probe=mask)) + (center == start).astype(INT32)
+        starts = center == identity(op, center.dtype)
+        counts = edges.reduce(INT32, Terms(probe=tied)) + starts.astype(INT32)
         tangent = jnp.where(jnp.isnan(center), 0, scaled(tangent, counts, Scale.mean))
     return result.astype(dtype), tangent.astype(dtype)

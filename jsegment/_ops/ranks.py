@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 
 from jsegment._backends.spec import Factor, Op
 from jsegment._backends.xla_scatter import align
-from jsegment._dtypes import INT32, accumulator, bound, floating, is_number
+from jsegment._dtypes import INT32, accumulator, floating, is_number
+from jsegment._frontend import masks
 from jsegment._frontend.arrays import HostOrDevice, as_array, is_concrete, narrowable, values
 from jsegment._frontend.canonical import over_segments
 from jsegment._frontend.options import Implementation, Options, Validate
@@ -44,7 +45,7 @@ def segment_argmax(
     rows, _ = values(data, "data", real_for=options.name)
     dtype = jax.dtypes.canonicalize_dtype(int)
     return over_segments(
-        _Position(Op.max), rows, segment_ids, num_segments, dtype, options, masking=_Position.masked
+        _Position(Op.max), rows, segment_ids, num_segments, dtype, options, masking=masks.in_place
     )
 
 
@@ -69,7 +70,7 @@ def segment_argmin(
     rows, _ = values(data, "data", real_for=options.name)
     dtype = jax.dtypes.canonicalize_dtype(int)
     return over_segments(
-        _Position(Op.min), rows, segment_ids, num_segments, dtype, options, masking=_Position.masked
+        _Position(Op.min), rows, segment_ids, num_segments, dtype, options, masking=masks.in_place
     )
 
 
@@ -131,22 +132,6 @@ class _Position:
         data = lax.stop_gradient(data)
         best = edges.reduce(data.dtype, Terms(data), self.op)
         position = edges.first(Terms(probe=Probe(Factor.position, data, best))).astype(dtype)
-        return position if fill is None else jnp.where(position < 0, fill, position)
-
-    def masked(
-        self, edges: Edges, data: Array, fill: Array | None, dtype: np.dtype, mask: Array
-    ) -> Array:
-        data = lax.stop_gradient(data)
-        worst, other = (bound(data.dtype, upper=self.op is op) for op in (Op.min, Op.max))
-        best = edges.reduce(data.dtype, Terms(jnp.where(mask, data, worst)), self.op)
-        # What is left out becomes something that differs from its segment's best.
-        unlike = (
-            jnp.where(best == worst, other, worst).at[edges.ids].get(mode="clip")
-            if best.size
-            else data
-        )
-        probe = Probe(Factor.position, jnp.where(mask, data, unlike), best)
-        position = edges.first(Terms(probe=probe)).astype(dtype)
         return position if fill is None else jnp.where(position < 0, fill, position)
 
 

@@ -61,7 +61,7 @@ def segment_softmax(
         floating(dtype),
         options,
         row_shaped=True,
-        masking=_masked_softmax,
+        masking=masks.in_place,
     )
 
 
@@ -105,7 +105,7 @@ def segment_log_softmax(
         floating(dtype),
         options,
         row_shaped=True,
-        masking=_masked_log_softmax,
+        masking=masks.in_place,
     )
 
 
@@ -149,7 +149,7 @@ def segment_logsumexp(
         num_segments,
         floating(dtype),
         options,
-        masking=_masked_logsumexp,
+        masking=masks.in_place,
     )
 
 
@@ -163,35 +163,6 @@ def log_softmax(edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) 
 
 def logsumexp(edges: Edges, data: Array, fill: Array | None, dtype: np.dtype) -> Array:
     return _logsumexp(dtype, _Scores.of(edges, data.astype(dtype)), fill)
-
-
-def _masked_rows(
-    default: float,
-    formula: masks.Formula,
-    edges: Edges,
-    data: Array,
-    fill: Array | None,
-    dtype: np.dtype,
-    mask: Array,
-) -> Array:
-    result = formula(edges, jnp.where(mask, data.astype(dtype), -np.inf), fill, dtype)
-    return jnp.where(mask, result, default if fill is None else fill)
-
-
-_masked_softmax = functools.partial(_masked_rows, 0)
-_masked_log_softmax = functools.partial(_masked_rows, -np.inf)
-
-
-def _masked_logsumexp(
-    formula: masks.Formula,
-    edges: Edges,
-    data: Array,
-    fill: Array | None,
-    dtype: np.dtype,
-    mask: Array,
-) -> Array:
-    result = formula(edges, jnp.where(mask, data.astype(dtype), -np.inf), None, dtype)
-    return masks.fill_empty(edges, result, fill, mask)
 
 
 class _Scores(NamedTuple):

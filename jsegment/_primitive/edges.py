@@ -53,6 +53,7 @@ class Edges:
     axis_name: Hashable = static(default=None)  # Segments span it, and each device has its edges.
     clamped: tuple[str, ...] = static(default=())  # These two are as in `Spec`.
     verbatim: bool = static(default=False)
+    mask: Array | None = None  # The elements of each edge's row that count. Not with indices.
 
     def local(self) -> "Edges":
         return replace(self, axis_name=None)
@@ -76,10 +77,11 @@ class Edges:
         fill: ArrayLike | None = None,
     ) -> Array:
         """A row for each segment."""
-        if self.axis_name is None:
+        if self.axis_name is None and (self.mask is None or scale is Scale.none):
             return self.call(Spec(slot=Slot.segments, dtype=dtype, op=op, scale=scale), terms, fill)
-        partial = self.local().reduce(accumulator(dtype), terms, op)
-        totals = collectives.join(op, partial, self.axis_name)
+        totals = self.local().reduce(accumulator(dtype), terms, op)
+        if self.axis_name is not None:
+            totals = collectives.join(op, totals, self.axis_name)
         if scale is not Scale.none:
             totals = scaled(totals, self.counts(), scale)
         return self.fill_empty(totals.astype(dtype), fill)
@@ -107,6 +109,7 @@ class Edges:
         return self.call(spec, Terms(rows), fill)
 
     def counts(self) -> Array:
+        """For each segment, or under a mask for each of its columns."""
         return self.reduce(INT32, Terms())
 
     def first(self, positions: Terms) -> Array:
@@ -137,4 +140,4 @@ class Edges:
         factors = terms.table, terms.weights, terms.segments
         probes = probe.rows, probe.weights, probe.center, probe.offset
         fill = None if fill is None else jnp.asarray(fill, spec.dtype)
-        return bind(spec, Operands(*graph, *factors, *probes, fill))
+        return bind(spec, Operands(*graph, *factors, *probes, fill, self.mask))

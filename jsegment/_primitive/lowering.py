@@ -16,12 +16,13 @@ from jsegment._backends.choice import Platform, Route
 from jsegment._backends.protocol import Lowered
 from jsegment._backends.spec import Operands, Roles, Shapes, Spec
 from jsegment._backends.xla import narrow
-from jsegment._primitive import columns, moments, partitioning
+from jsegment._primitive import columns, masking, moments, partitioning
 from jsegment._primitive.core import bind, primitive
 
 # These routes are other calls of the primitive.
 REWRITES = {
     Route.columns: columns.evaluate,
+    Route.masking: masking.evaluate,
     Route.passes: moments.evaluate,
     Route.sharded: partitioning.evaluate,
 }

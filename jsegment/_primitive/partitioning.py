@@ -50,7 +50,8 @@ def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
         return _partitioned(summing, bare)
     totals = _partitioned(dataclasses.replace(summing, dtype=accumulator(spec.dtype)), bare)
     counting = dataclasses.replace(summing, dtype=INT32, head_rank=0)
-    counts = _partitioned(counting, Operands(operands.ids, indices=operands.indices))
+    counted = Operands(operands.ids, indices=operands.indices, mask=operands.mask)
+    counts = _partitioned(counting, counted)
     result = scaled(totals, counts, spec.scale).astype(spec.dtype)
     fill = operands.fill
     return result if fill is None else jnp.where(align(counts > 0, result), result, fill)

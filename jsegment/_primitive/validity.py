@@ -33,8 +33,11 @@ def _fault(spec: Spec, operands: Shapes) -> str | None:
     edges, features = spec.edges(operands), spec.features(operands)
     if spec.head_rank > len(features) or (spec.head_rank and spec.slot is not Slot.weights):
         return "head_rank does not suit the slot"
+    if operands.mask is not None and not _takes_mask(spec, operands):
+        return "the mask does not suit the call"
     rows = edges if operands.indices is None else spec.table_rows
     expected = {"table": (rows, *features), "probe": (rows, *features), "fill": ()}
+    expected["mask"] = (edges, *features)
     expected |= dict.fromkeys(("segments", "center", "offset"), (spec.num_segments, *features))
     for role, value in present.items():
         shape = tuple(value.shape[rank:])
@@ -45,3 +48,12 @@ def _fault(spec: Spec, operands: Shapes) -> str | None:
         if role not in expected and value.dtype.kind not in "iu":
             return f"{role} must hold integers"
     return None
+
+
+def _takes_mask(spec: Spec, operands: Shapes) -> bool:
+    """A scale would need a count for each column, and a dot product would sum those."""
+    if spec.reduces(operands):
+        by_column = spec.scale is Scale.none
+    else:
+        by_column = spec.slot is not Slot.weights or spec.head_rank == len(spec.features(operands))
+    return by_column and operands.indices is None and spec.op in (Op.sum, Op.max, Op.min)

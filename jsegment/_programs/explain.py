@@ -12,8 +12,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jsegment._backends import decide, decide_product, platform_name
 from jsegment._backends.choice import Platform, Route
 from jsegment._backends.spec import Operands, Roles, Spec
-from jsegment._primitive import matrices, moments, pairs
+from jsegment._primitive import matrices, pairs
 from jsegment._primitive.core import primitive
+from jsegment._primitive.lowering import REWRITES
 from jsegment._programs.accelerate import PASSED_OVER
 from jsegment._programs.rules import PassedOver
 from jsegment._programs.tracing import trace
@@ -109,9 +110,9 @@ def _passes(
 ) -> Iterator[Step]:
     shapes = Operands.named(roles, avals)
     route, reason, spec = decide(spec, shapes, platform)
-    if route is Route.passes:
+    if route in (Route.passes, Route.masking):
         plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
-        passes = jax.make_jaxpr(moments.evaluate, static_argnums=0)(spec, plain)
+        passes = jax.make_jaxpr(REWRITES[route], static_argnums=0)(spec, plain)
         yield from _steps(passes.jaxpr, name, platform)
     else:
         given = ", ".join(f"{role} {x.str_short()}" for role, x in shapes.present().items())

@@ -34,7 +34,7 @@ void copy_lines(const char* from, int64_t rows, int64_t bytes, char* to) {
 AlignedRows::AlignedRows(const Job& job, int64_t threads)
     : job_(job),
       role_(job.by_ids() ? kTable : kSegments),
-      pays_(job[kIndices] && job.factor == Factor::kNone && job[role_].stride == job.width &&
+      pays_(job[kIndices] && !job.has_factor() && job[role_].stride == job.width &&
             repays(job.others(), job[role_].row_bytes(), job.edges / threads)) {}
 
 Job AlignedRows::own_job() {

@@ -200,7 +200,7 @@ void dot_heads(const Job& job, const Block& block, A* to) {
 template <class A>
 bool fits_vectors(const Job& job) {
   const Type type = job[kTable].type;
-  return job[kTable] && job[kSegments] && !job[kWeights] && job.factor == Factor::kNone &&
+  return job[kTable] && job[kSegments] && !job[kWeights] && !job.has_factor() &&
          type == job[kSegments].type && accumulates_in<A>(type) &&
          (job.head_width == job.width ? job.width > 1
                                       : job.head_width * sizeof(A) >= 16 || shares_vectors<A>(job));

@@ -59,8 +59,8 @@ void sum_in_cells(const Job& job, int64_t parts, Pool& pool) {
   const int64_t stride = (job.groups() * kCell + 7) / 8 * 8;  // No two parts share a cache line.
   const int step = rows_in_buffer(kWidth);
   // Between padding, rows that are the terms themselves need no copy.
-  const bool plain = job[kTable] && !job[kIndices] && !job[kWeights] && !job[kSegments] &&
-                     job.factor == Factor::kNone;
+  const bool plain =
+      job[kTable] && !job[kIndices] && !job[kWeights] && !job[kSegments] && !job.has_factor();
   const float* const table = plain ? in_place<float>(job[kTable], Index::from(0), kWidth) : nullptr;
   const Scratch<double> cells(parts * stride);
   pool.for_each(parts, [&](int64_t part) {

@@ -38,7 +38,7 @@ PackedPanels::PackedPanels(const Job& job)
     : job_(job),
       role_(job[kTable] ? kTable : kSegments),
       rows_(job[kTable] ? job.table_rows : job.num_segments) {
-  if (!job[role_] || !job[kIndices] || job.factor != Factor::kNone) return;
+  if (!job[role_] || !job[kIndices] || job.has_factor()) return;
   const int64_t element = bytes_of(job[role_].type);
   const auto repays = [&](PackThreshold least) {
     return rows_ * job.width * element > least.table_bytes && job.edges >= least.reads * rows_;

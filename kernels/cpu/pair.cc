@@ -13,9 +13,9 @@ namespace {
 // Whether a job is a plain sum of float32 into a slot, from the two other operands.
 bool is_plain(const Job& job, Slot slot, Role factor) {
   const auto single = [&](Role role) { return job[role] && job[role].type == Type::kF32; };
-  return job.slot == slot && job.op == Op::kSum && job.scale == Scale::kNone &&
-         job.factor == Factor::kNone && job[kIndices] && !(job[kTable] && job[kWeights]) &&
-         !job[kFill] && single(factor) && single(kSegments) && single(kOut);
+  return job.slot == slot && job.op == Op::kSum && job.scale == Scale::kNone && !job.has_factor() &&
+         job[kIndices] && !(job[kTable] && job[kWeights]) && !job[kFill] && single(factor) &&
+         single(kSegments) && single(kOut);
 }
 
 // Whether the jobs read the same rows at the same edges, and a paired sweep takes those.

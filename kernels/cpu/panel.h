@@ -15,7 +15,7 @@ inline int64_t panel_width(const Job& job) {
 
 // At most `width` of a job's columns, from `column` on.
 inline Job panel(Job job, int64_t column, int64_t width) {
-  for (const Role role : {kTable, kSegments, kProbe, kCenter, kOffset, kOut}) {
+  for (const Role role : {kTable, kSegments, kProbe, kCenter, kOffset, kMask, kOut}) {
     Array& array = job.arrays[role];
     if (array && (role != kOut || job.slot != Slot::kWeights))
       array.data += column * bytes_of(array.type);

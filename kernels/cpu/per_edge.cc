@@ -36,8 +36,8 @@ template <class A>
 void map_rows(const Job& job, Pool& pool) {
   const Output<A> output(job);
   const auto dense = [&](Role role) { return in_place<A>(job[role], Index::from(0), job.width); };
-  const bool copies = job.width >= kNarrow && !job[kTable] && !job[kWeights] &&
-                      job.factor == Factor::kNone && dense(kSegments) && dense(kOut);
+  const bool copies = job.width >= kNarrow && !job[kTable] && !job[kWeights] && !job.has_factor() &&
+                      dense(kSegments) && dense(kOut);
   for_blocks(job, pool, [&](Range edges, const Block& block) {
     if (copies) return copy_rows(job, edges, block, output.fill_value());
     output.per_edge(edges, block,

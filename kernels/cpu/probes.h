@@ -38,7 +38,7 @@ enum class Probing {
 // ones must fit in one tile: several passes, for a few columns each, would not read memory in
 // order.
 inline bool has_plain_rows(const Job& job) {
-  if (job.op != Op::kSum || job[kWeights] || job[kProbeWeights]) return false;
+  if (job.op != Op::kSum || job[kWeights] || job[kProbeWeights] || job[kMask]) return false;
   for (const Role role : {kTable, kSegments, kProbe, kCenter, kOffset}) {
     if (job[role] && job[role].type != Type::kF32) return false;
   }

@@ -109,7 +109,7 @@ template <class A>
 const A* fetch(const Array& array, Index rows, int size, int64_t width, A* buffer) {
   if (const A* direct = in_place<A>(array, rows, width)) return direct;
   const int64_t stride = array.stride;
-  if (array.type == Type::kU8) {  // A mask.
+  if (array.type == Type::kU8) {  // Bools.
     const bool dense = rows.consecutive && stride == width;
     for (int64_t i = 0, length = dense ? size * width : width; i < (dense ? 1 : size); ++i) {
       const uint8_t* from = array.as<uint8_t>() + rows[i] * stride;

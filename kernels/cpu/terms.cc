@@ -196,6 +196,25 @@ class Steps {
     }
   }
 
+  // What the mask leaves out becomes the result's fill, which for a reduction is its identity.
+  template <class A>
+  View<A> where_kept(View<A> value, A* to) const {
+    const Array& mask = job_[kMask];
+    View<uint8_t> kept{mask.as<uint8_t>() + block_.row.first * mask.stride};
+    Buffer<uint8_t> buffer;
+    if (!block_.row.consecutive || mask.stride != width_) {
+      with_bytes(width_, [&](auto bytes) {
+        for (int i = 0; i < block_.size; ++i) {
+          prefetch(kept.data, block_.row.list[i + kAhead / 2] * mask.stride, bytes);
+          std::memcpy(buffer.data + i * bytes, kept.data + block_.row.list[i] * mask.stride, bytes);
+        }
+      });
+      kept = {buffer.data};
+    }
+    const A fill = Output<A>(job_).fill_value();
+    return transform(to, [=](A term, uint8_t keep) { return keep ? term : fill; }, value, kept);
+  }
+
   template <class A>
   View<A> terms(A* to) const {
     View<A> value = product(to);
@@ -232,6 +251,7 @@ template <class A>
 const A* compute_terms(const Job& job, const Block& block, A* to) {
   const Steps steps(job, block);
   const View<A> terms = steps.terms(to);
+  if (job[kMask]) return steps.where_kept(terms, to).data;
   return terms.list ? steps.transform(to, [](A x) { return x; }, terms).data : terms.data;
 }
 

@@ -99,7 +99,7 @@ inline bool reads_other_end(const Job& job) {
 }
 
 inline bool sums_gathered(const Job& job) {
-  return job.op == Op::kSum && job.factor == Factor::kNone && reads_other_end(job);
+  return job.op == Op::kSum && !job.has_factor() && reads_other_end(job);
 }
 
 // Hands a block to a reduction. Gathered rows and their weights go straight into its loop. Any
@@ -121,7 +121,7 @@ class TermReader {
     const bool has_loop = fills_vector || sums_gathered(job)
                               ? accumulates_in<A>(source_.type)
                               : job.width > 1 && source_.type == kTypeOf<A>;
-    fused_ = source_ && job.factor == Factor::kNone && has_loop;
+    fused_ = source_ && !job.has_factor() && has_loop;
     if (!job[kWeights]) return;
     const int64_t head = job.head_width;
     const bool one_head = job.column / head == (job.column + job.width - 1) / head;

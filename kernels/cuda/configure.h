@@ -64,7 +64,7 @@ inline Config configure(const Call& call, int capability) {
   const Job& job = call.first;
   // jsegment/_backends/cuda.py refuses these first.
   if (job.op > Op::kMin || call.batch_rank > kMostBatchAxes || job.width > INT32_MAX ||
-      job[kTable].type == Type::kU8) {
+      job[kTable].type == Type::kU8 || job[kMask]) {
     throw std::invalid_argument("jsegment has no CUDA kernel for this call");
   }
   Config config{};

@@ -26,6 +26,8 @@ FUNCTIONS = {
     "prod": unsorted("prod"),
     "max": functools.partial(unsorted("max"), fill_value=0, ties="split"),
     "min": functools.partial(unsorted("min"), fill_value=0, ties="first"),
+    "masked max": functools.partial(unsorted("max"), fill_value=0, where=DATA[0, 0] > 0),
+    "masked softmax": functools.partial(member("softmax"), where=DATA[0, 0] > 0),
     "weighted sum": functools.partial(gathered, heads=()),
     "weighted max": functools.partial(gathered, heads=(2,), op="max"),
     **{name: member(name) for name in ("normalize", "softmax", "cumsum", "median")},

@@ -213,7 +213,8 @@ def test_the_kernels_run_under_plain_jit(split, axis_type):
     def function(operands, indices, ids):
         x, table, weights = operands
         gathered = jsegment.gather_reduce(table, indices, ids, 10, weights=weights)
-        return jsegment.unsorted_segment_mean(x, ids, 10, fill_value=3) + gathered
+        masked = jsegment.unsorted_segment_sum(x, ids, 10, fill_value=3, where=x > 2.5)
+        return jsegment.unsorted_segment_mean(x, ids, 10, fill_value=3) + gathered + masked
 
     graph = put((x[:, 0], indices, ids), P(*split[:1]), axis_type)
     operands = put(x, split, axis_type), put(table, P(None, *split[1:]), axis_type), graph[0]

@@ -56,6 +56,8 @@ def test_second_derivatives_pass_through_control_flow(name):
         ({"factor": Factor.exp}, {"probe": ROWS, "center": ROWS}, "center should have shape"),
         ({"op": Op.max, "scale": Scale.mean}, {}, "only a sum"),
         ({"op": Op.cumsum}, {}, "cumsum does not suit"),
+        ({}, {"mask": ROWS[:, :2] > 0}, "mask should have shape"),
+        ({"scale": Scale.mean}, {"mask": ROWS > 0}, "the mask does not suit"),
         ({"batch_rank": 1}, {}, "ids must be a vector"),
     ],
 )

@@ -157,6 +157,21 @@ def test_family(name, dtype, problem):
     assert_close(got, expected, scale=np.abs(expected) + (name != "softmax"))
 
 
+@pytest.mark.parametrize("function", [unsorted("max"), member("softmax")], ids=["max", "softmax"])
+def test_a_mask(function):
+    x, ids, kept = normal(2, 300, 3), random_ids(300, 90, padding=0.1), normal(300, 3, seed=1) > 0
+
+    def run(**options):
+        masked = jax.vmap(lambda x: function(x, ids, 90, where=kept, fill_value=7, **options))
+        value, backward = jax.vjp(masked, np.where(kept, x, np.nan))
+        return value, *backward(value)
+
+    jax.tree.map(
+        assert_close,
+        *(jax.jit(functools.partial(run, **way))() for way in (NATIVE, {"implementation": "xla"})),
+    )
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16, np.uint32, np.int64])
 def test_ids_of_any_dtype(dtype):
     limits = np.iinfo(dtype)
