@@ -23,7 +23,8 @@ GRAPHS: dict[str, Callable[[], Graph]] = {
     "2M → 170k": functools.partial(inputs.random_graph, 2 * M, 170 * K),
 }
 SWEPT = list(GRAPHS)[:2]
-WIDTHS = [1, 2, 3, 5, 8, 12, 16, 17, 24, 32, 33, 48, 64, 65, 72, 100, 128, 129, 200, 256, 384, 512]
+WIDTHS = [1, 2, 3, 5, 8, 12, 16, 17, 20, 24, 28, 32, 33, 40, 48, 64, 65, 72, 100, 128, 129, 200]
+WIDTHS += [256, 384, 512]
 WIDEST_PLAIN = 72  # Past this, jax.ops holds gigabytes, and is far from being the best peer.
 
 

@@ -70,9 +70,8 @@ def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
         # Padding goes last, and an edge with no row keeps its place, so that the order holds.
         keys = ids if spec.verbatim else jnp.where(ids < 0, INT32_MAX, ids)
         groups = Groups(keys, spec.num_segments, known_sorted=True)
-        return xla_scatter.reduce(
-            spec, terms, has_row if mask is None else mask, groups, operands.fill
-        )
+        kept = has_row if mask is None else mask
+        return xla_scatter.reduce(spec, terms, kept, groups, operands.fill)
     if spec.slot is Slot.segments:
         groups = Groups(ids if has_row is None else jnp.where(has_row, ids, -1), spec.num_segments)
         return xla_scatter.reduce(spec, terms, mask, groups, operands.fill)

@@ -140,6 +140,18 @@ def test_each_kernel(rows, size, width, ordered):
         np.testing.assert_array_equal(ours, expected[:, picks])
 
 
+@pytest.mark.parametrize("name", ["max", "softmax"])
+def test_a_batch_of_masks_over_the_same_rows(name):
+    x, masks = normal(ROWS, 3), np.stack([MASK, ~MASK])
+
+    def loss(x, mask):
+        return jnp.sin(MASKED[name](x, IDS, SIZE, where=mask, fill_value=1)).sum()
+
+    together = jax.jit(jax.grad(lambda x: jax.vmap(loss, (None, 0))(x, masks).sum()))
+    alone = jax.jit(jax.grad(loss))
+    assert_close(together(x), sum(alone(x, mask) for mask in masks))
+
+
 @pytest.mark.usefixtures("x64")
 def test_second_derivatives_of_a_softmax(implementation):
     function = functools.partial(
