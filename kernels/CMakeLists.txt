@@ -48,9 +48,9 @@ add_library(handlers OBJECT cpu/handlers.cc)
 function(add_cpu_kernels isa)
   # The three slowest to compile come first, which shortens the wait for them at the end.
   add_library(cpu_${isa} MODULE $<TARGET_OBJECTS:handlers> cpu/sorted.cc cpu/scattered.cc cpu/dot.cc
-              cpu/aligned_rows.cc cpu/buckets.cc cpu/counting_sort.cc cpu/edges.cc cpu/matmul.cc cpu/moments.cc
-              cpu/packed_panels.cc cpu/pair.cc cpu/paired_sweep.cc cpu/per_edge.cc cpu/ranks.cc
-              cpu/rows.cc cpu/run.cc cpu/run_dots.cc cpu/scan.cc cpu/short_runs.cc
+              cpu/aligned_rows.cc cpu/buckets.cc cpu/counting_sort.cc cpu/edges.cc cpu/matmul.cc
+              cpu/moments.cc cpu/packed_panels.cc cpu/pair.cc cpu/paired_sweep.cc cpu/per_edge.cc
+              cpu/ranks.cc cpu/rows.cc cpu/run.cc cpu/run_dots.cc cpu/scan.cc cpu/short_runs.cc
               cpu/sorted_copy.cc cpu/sorted_dots.cc cpu/terms.cc cpu/top.cc)
   target_precompile_headers(cpu_${isa} PRIVATE cpu/kernels.h cpu/simd.h)
   set_target_properties(cpu_${isa} PROPERTIES PREFIX lib SUFFIX .so)

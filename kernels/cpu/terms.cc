@@ -197,6 +197,7 @@ class Steps {
   }
 
   // What the mask leaves out becomes the result's fill, which for a reduction is its identity.
+  // It is read as bytes: through `fetch`, which widens them, a sum took up to a third longer.
   template <class A>
   View<A> where_kept(View<A> value, A* to) const {
     const Array& mask = job_[kMask];

@@ -33,13 +33,18 @@ MASKED = {kind: unsorted(kind) for kind in KINDS}
 MASKED |= {name: member(name) for name in FAMILY if name != "cumsum"}
 
 
+def by_column(name, x, columns, size, fill):
+    """The oracle, where each column has ids of its own."""
+    loop = oracle.reduce if name in KINDS else oracle.family
+    return np.stack([loop(name, *each, size, fill) for each in zip(x.T, columns.T, strict=True)], 1)
+
+
 @pytest.mark.parametrize("name", MASKED)
 def test_a_mask_is_padding_for_its_column(name):
     x = np.where(MASK, 1 + normal(ROWS, 3) / 4, np.nan)
     function = functools.partial(MASKED[name], num_segments=SIZE, fill_value=7)
     columns = np.where(MASK, IDS[:, None], -1)
-    loop = oracle.reduce if name in KINDS else oracle.family
-    expected = np.stack([loop(name, x[:, c], columns[:, c], SIZE, 7) for c in range(3)], 1)
+    expected = by_column(name, x, columns, SIZE, 7)
     assert_close(function(x, IDS, where=MASK), expected)
     assert_close(function(x[:, 1], IDS, where=MASK[:, 1]), expected[:, 1])
     if not name.startswith("arg"):
@@ -91,9 +96,15 @@ def test_a_mask_across_devices(name):
 def test_other_dtypes(kind, dtype, implementation):
     x, columns = integers(ROWS, 3).astype(dtype), np.where(MASK, IDS[:, None], -1)
     got = MASKED[kind](x, IDS, SIZE, where=MASK, fill_value=7, implementation=implementation)
-    wide = x.astype(np.float64)
-    expected = [oracle.reduce(kind, wide[:, c], columns[:, c], SIZE, 7) for c in range(3)]
-    assert_close(got, np.stack(expected, 1))
+    assert_close(got, by_column(kind, x.astype(np.float64), columns, SIZE, 7))
+
+
+@pytest.mark.parametrize("width", [1, 19, 600])
+def test_a_mean_that_threads_share(width):
+    rows = 150_000 // width
+    x, ids = normal(rows, width), random_ids(rows, SIZE, padding=0.1)
+    total, count = (oracle.reduce("sum", y, ids, SIZE) for y in (x * (x > 0), 1 * (x > 0)))
+    assert_close(jsegment.unsorted_segment_mean(x, ids, where=x > 0), total / count.clip(1))
 
 
 @KERNELS
@@ -118,11 +129,10 @@ def test_each_kernel(rows, size, width, ordered):
 
     @jax.jit
     def run(x, slopes, ids, mask):
-        ops = (
+        total, best = (
             functools.partial(MASKED[kind], segment_ids=ids, num_segments=size, where=mask)
             for kind in ("sum", "max")
         )
-        total, best = ops
         return (
             total(x),
             best(x, fill_value=7),
@@ -130,10 +140,7 @@ def test_each_kernel(rows, size, width, ordered):
             pull_back(best, x, slopes),
         )
 
-    total, best = (
-        np.stack([oracle.reduce(kind, x[:, c], columns[:, c], size, fill) for c in range(3)], 1)
-        for kind, fill in (("sum", 0), ("max", 7))
-    )
+    total, best = by_column("sum", x, columns, size, 0), by_column("max", x, columns, size, 7)
     shares = np.where(columns >= 0, slopes[ids], 0)
     got = run(x[:, picks], slopes[:, picks], ids, kept[:, picks])
     for ours, expected in zip(got, (total, best, shares, shares * (x == best[ids])), strict=True):
