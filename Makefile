@@ -9,7 +9,7 @@ CXX_SOURCES = $(shell find kernels tests -name '*.h' -o -name '*.cc')
 .PHONY: demo test lint format docs bench gpu-programs limits wheel check-packages clean
 .PHONY: sanitize sanitize-memory sanitize-threads
 
-demo: $(VENV)/.jsegment $(VENV)/.group-examples
+demo: $(VENV)/.jsegment $(VENV)/.group-demo
 	@$(BIN)/python -m jsegment
 	@$(BIN)/python -m examples.mutag
 	@$(BIN)/python -m benchmarks --brief
