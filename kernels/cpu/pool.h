@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <thread>
+#include <vector>
 
 #include "cpu/range_errors.h"
 
@@ -28,20 +29,20 @@ class Pool {
       for (int64_t i = 0; i < count; ++i) body(i);
       return;
     }
-    // A helper may start late, or never while the pool is busy. So the caller drains the same
-    // counter and waits only for items under way, and the state outlives this call.
-    const auto loop = std::make_shared<Loop>(count, std::cref(body));
+    // A helper may start late, or never while the pool is busy. So the caller drains every
+    // share and waits only for items under way, and the state outlives this call.
+    const auto loop = std::make_shared<Loop>(count, helpers + 1, std::cref(body));
     try {
-      for (int64_t i = 0; i < helpers; ++i) {
-        schedule([loop] {
+      for (int64_t i = 1; i <= helpers; ++i) {
+        schedule([loop, i] {
           clear_range_errors();
-          loop->drain();
+          loop->drain(i);
         });
       }
     } catch (...) {
       // To unwind would free `body` under the helpers that did start, and the loop needs no more.
     }
-    loop->drain();
+    loop->drain(0);
     while (loop->done.load(std::memory_order_acquire) < count) std::this_thread::yield();
     raise_range_errors(loop->raised.load(std::memory_order_relaxed));
     if (loop->error) std::rethrow_exception(loop->error);
@@ -55,24 +56,45 @@ class Pool {
   }
 
  private:
-  struct Loop {
-    Loop(int64_t count, std::function<void(int64_t)> body) : count(count), body(std::move(body)) {}
+  // A thread starts on a share of neighbouring items, and then helps with the others' shares. So it
+  // reads what it has prefetched, and no two threads clear the same fresh huge page.
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
 
-    void drain() {
-      for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) {
-        try {
-          body(i);
-        } catch (...) {
-          if (!failed.exchange(true)) error = std::current_exception();
-        }
-        if (const int errors = range_errors()) raised.fetch_or(errors, std::memory_order_relaxed);
-        done.fetch_add(1, std::memory_order_release);
+  struct Loop {
+    Loop(int64_t count, int64_t threads, std::function<void(int64_t)> body)
+        : shares(threads), body(std::move(body)) {
+      for (int64_t i = 0; i < threads; ++i) {
+        shares[i].next.store(count * i / threads, std::memory_order_relaxed);
+        shares[i].end = count * (i + 1) / threads;
       }
     }
 
-    const int64_t count;
+    void drain(size_t own) {
+      for (size_t turn = 0; turn < shares.size(); ++turn) {
+        Share& share = shares[(own + turn) % shares.size()];
+        while (share.next.load(std::memory_order_relaxed) < share.end) {
+          const int64_t i = share.next.fetch_add(1, std::memory_order_relaxed);
+          if (i < share.end) run(i);
+        }
+      }
+    }
+
+    void run(int64_t i) {
+      try {
+        body(i);
+      } catch (...) {
+        if (!failed.exchange(true)) error = std::current_exception();
+      }
+      if (const int errors = range_errors()) raised.fetch_or(errors, std::memory_order_relaxed);
+      done.fetch_add(1, std::memory_order_release);
+    }
+
+    std::vector<Share> shares;
     const std::function<void(int64_t)> body;
-    std::atomic<int64_t> next{0}, done{0};
+    std::atomic<int64_t> done{0};
     // It starts with the caller's, which a helper clears if the pool runs it on the same thread.
     std::atomic<int> raised{range_errors()};
     std::atomic<bool> failed{false};

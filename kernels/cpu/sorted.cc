@@ -112,7 +112,7 @@ bool reduce_chunks(const Job& job, Pool& pool, const Feed<Combine, A>& feed) {
   std::atomic<bool> sorted{true};
   AlignedRows aligned(job, pool.threads());
   // A thread takes neighbouring chunks, so that it reads what it has prefetched.
-  pool.for_ranges(count, count / (4 * kTasksPerThread * pool.threads()) + 1,
+  pool.for_ranges(count, 1,
                   [&](int64_t i, int64_t end) {
                     const Job own = aligned.own_job();
                     for (; i < end && sorted; ++i) {
