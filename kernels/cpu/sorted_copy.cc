@@ -38,18 +38,19 @@ struct Order {
   int64_t operator[](int64_t i) const { return std::min<uint32_t>(list[i], edges - 1); }
 };
 
-template <class Bytes>
+template <Cache kCache, class Bytes>
 void copy_entries(const Order order, Range range, const char* from, Bytes bytes, char* to) {
+  constexpr int64_t kLead = kCache == Cache::kFirst ? 2 * kEntriesAhead : kEntriesAhead;
   const auto copy = [=](int64_t i) JSEGMENT_LAMBDA {
     std::memcpy(to + i * bytes, from + order[i] * bytes, bytes);
   };
   int64_t i = range.begin;
-  for (; i + kPiece <= std::min(range.end, order.size - kEntriesAhead); i += kPiece) {
+  for (; i + kPiece <= std::min(range.end, order.size - kLead); i += kPiece) {
     prefetch_list(order.list + i);
     prefetch_list(to + i * bytes);
     unrolled<kPiece>([&](int k) JSEGMENT_LAMBDA {
-      const int64_t later = order.list[i + k + kEntriesAhead];
-      prefetch_row(Cache::kSecond, from, later * bytes, Int<1>{});
+      const int64_t later = order.list[i + k + kLead];
+      prefetch_row(kCache, from, later * bytes, Int<1>{});
       copy(i + k);
     });
   }
@@ -166,8 +167,11 @@ void SortedCopy::copy(const Job& job, Role role, Pool& pool) {
   pool.for_ranges(order.size, kTaskElements / kEntryCost, [&](int64_t begin, int64_t end) {
     if (in_order)
       return copy_groups(order, {begin, end}, from.as<int32_t>(), reinterpret_cast<int32_t*>(to));
-    with_bytes(from.row_bytes(),
-               [&](auto bytes) { copy_entries(order, {begin, end}, from.data, bytes, to); });
+    with_bytes(from.row_bytes(), [&](auto bytes) {
+      if (waits_for_many_lines())
+        return copy_entries<Cache::kFirst>(order, {begin, end}, from.data, bytes, to);
+      copy_entries<Cache::kSecond>(order, {begin, end}, from.data, bytes, to);
+    });
   });
 }
 

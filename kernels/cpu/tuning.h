@@ -250,7 +250,7 @@ struct PairThreshold {
 };
 constexpr PairThreshold kPairShuffled{48, 1 << 21, 32, 8}, kPairNear{128, 1 << 23, 64, 16};
 // An entry of a list that is read through a sort costs as much as this many elements, and is asked
-// for this many entries early.
+// for this many entries early, or twice as many by a processor that waits for many lines.
 constexpr int64_t kEntryCost = 4, kEntriesAhead = 64;
 
 // ---- Packed panels
