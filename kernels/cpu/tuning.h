@@ -218,12 +218,12 @@ struct SortThreshold {
   int64_t plain_width, weighted_width;
 };
 // A scatter waits for its rows as well as its totals, unless they are read in turn, or the other
-// end is in order and keeps to a few.
+// end is in order and keeps to a few. Its time jumps with each cache line that its rows reach into.
 constexpr SortThreshold kSortStreamed{1 << 19, 1 << 21, 96, 48, 1 << 22, 32, 48, 48};
 #ifdef __AVX512F__
-constexpr SortThreshold kSortGathered{1 << 17, 1 << 19, 64, 32, 1 << 21, 16, 32, 32};
-constexpr SortThreshold kSortNear{1 << 19, 1 << 19, 48, 48, 1 << 22, 32, 48, 48};
-#else  // Here a scatter's time jumps once its rows take a second cache line.
+constexpr SortThreshold kSortGathered{1 << 17, 1 << 19, 33, 32, 1 << 21, 16, 17, 25};
+constexpr SortThreshold kSortNear{1 << 18, 1 << 18, 48, 48, 1 << 22, 32, 33, 33};
+#else
 constexpr SortThreshold kSortGathered{1 << 17, 1 << 19, 64, 32, 1 << 21, 16, 17, 25};
 constexpr SortThreshold kSortNear{1 << 18, 1 << 20, 80, 64, 1 << 22, 32, 40, 48};
 #endif

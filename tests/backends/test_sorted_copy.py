@@ -13,7 +13,7 @@ from tests import oracle
 from tests.support import KERNELS, assert_close, integers, random_ids
 
 pytestmark = [KERNELS, pytest.mark.once]
-# Groups whose totals are enough to be sorted from 64 columns on, and enough edges for them.
+# Groups whose totals are enough to be sorted at 64 columns, and enough edges for them.
 SIZE, COUNT = 2100, 9500
 
 
@@ -55,11 +55,15 @@ def check_columns(indices, ids, rows, size, width, *, weighted=False, prepared=F
 
 # Both sides of kSortGathered's widths, and two panels.
 @pytest.mark.parametrize(
-    ("prepared", "width"),
-    [*((True, width) for width in (24, 25, 31, 32)), (False, 63), (False, 64), (False, 620)],
+    ("prepared", "size", "width"),
+    [
+        *[(True, 300, width) for width in (24, 25)],
+        *[(False, 4100, width) for width in (32, 33)],
+        *[(False, SIZE, width) for width in (63, 64)],
+        (False, 300, 620),
+    ],
 )
-def test_each_width(prepared, width):
-    size = 300 if prepared or width > 512 else SIZE
+def test_each_width(prepared, size, width):
     check(*edges(4 * size + 1024, size), size, (width,), prepared=prepared)
 
 
@@ -71,8 +75,9 @@ def test_each_width(prepared, width):
         (True, 50, 48),
         (False, 3400, 79),
         (False, 3400, 80),
-        (False, 11_200, 47),
-        (False, 11_200, 48),
+        (False, 2**18 // 33, 33),
+        (False, 8200, 32),
+        (False, 8200, 33),
     ],
 )
 def test_the_gradient_of_sorted_edges(prepared, size, width):
@@ -85,7 +90,7 @@ def test_the_gradient_of_sorted_edges(prepared, size, width):
     ("near", "prepared", "size", "width"),
     [
         *[(False, True, 300, width) for width in (16, 17)],
-        *[(True, True, 300, width) for width in (39, 40)],
+        *[(True, True, 300, width) for width in (32, 33, 39, 40)],
         *[(True, False, size, 40) for size in (2**20 // 40, 2**20 // 40 + 1)],
     ],
 )
@@ -133,7 +138,9 @@ def test_nearly_all_padding(live):
         (1, 96, np.float16),
         (2, 32, np.float16),  # Carried as one.
         (3, 40, np.float16),
-        (4, 47, np.float32),  # Too many to copy.
+        (4, 24, np.float32),  # Too many to copy with AVX-512.
+        (4, 25, np.float32),
+        (4, 47, np.float32),  # The same with AVX2.
         (4, 48, np.float32),
     ],
 )
