@@ -112,15 +112,14 @@ bool reduce_chunks(const Job& job, Pool& pool, const Feed<Combine, A>& feed) {
   std::atomic<bool> sorted{true};
   AlignedRows aligned(job, pool.threads());
   // A thread takes neighbouring chunks, so that it reads what it has prefetched.
-  pool.for_ranges(count, 1,
-                  [&](int64_t i, int64_t end) {
-                    const Job own = aligned.own_job();
-                    for (; i < end && sorted; ++i) {
-                      chunks[i].lower.total = partials.get() + 2 * i * width;
-                      chunks[i].upper.total = chunks[i].lower.total + width;
-                      if (!chunks[i].reduce(own, prefilled, feed)) sorted = false;
-                    }
-                  });
+  pool.for_ranges(count, 1, [&](int64_t i, int64_t end) {
+    const Job own = aligned.own_job();
+    for (; i < end && sorted; ++i) {
+      chunks[i].lower.total = partials.get() + 2 * i * width;
+      chunks[i].upper.total = chunks[i].lower.total + width;
+      if (!chunks[i].reduce(own, prefilled, feed)) sorted = false;
+    }
+  });
   if (!sorted) return false;
 
   Partial<Combine, A> shared{partials.get() + 2 * count * width};

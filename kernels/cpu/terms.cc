@@ -35,6 +35,28 @@ struct View {
   }
 };
 
+// The elements of one turn. A mask's are widened first, or the whole loop would get vectors of as
+// few bytes as they take.
+template <class A>
+JSEGMENT_INLINE const A* for_turn(const A* from) {
+  return from;
+}
+JSEGMENT_INLINE Vector<int32_t, kStep> for_turn(const uint8_t* from) {
+  prefetch(from, kStreamAhead / 2, 1);
+#ifdef __AVX512F__
+  return (Vector<int32_t, kStep>)_mm512_cvtepu8_epi32((__m128i)load_bits<uint8_t, 16, 16>(from));
+#elif defined(__AVX2__)
+  Vector<int32_t, kStep> wide;
+  unrolled<2>([&](int k) JSEGMENT_LAMBDA {
+    const __m256i half = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)(from + 8 * k)));
+    std::memcpy(reinterpret_cast<char*>(&wide) + k * sizeof half, &half, sizeof half);
+  });
+  return wide;
+#else
+  return __builtin_convertvector(load_bits<uint8_t, kStep, kStep>(from), Vector<int32_t, kStep>);
+#endif
+}
+
 class Steps {
  public:
   Steps(const Job& job, const Block& block) : job_(job), block_(block), width_(job.width) {}
@@ -52,7 +74,7 @@ class Steps {
   // to = f(inputs...), element by element. `to` may be a dense input.
   template <class A, class F, class First, class... Rest>
   JSEGMENT_INLINE View<A> transform(A* to, F f, View<First> first, View<Rest>... rest) const {
-    const auto turn = [f](A* out, int size, const First* x, const Rest*... more) JSEGMENT_LAMBDA {
+    const auto turn = [f](A* out, int size, const First* x, const auto&... more) JSEGMENT_LAMBDA {
 #pragma omp simd
       for (int i = 0; i < size; ++i) out[i] = f(x[i], more[i]...);
     };
@@ -62,7 +84,7 @@ class Steps {
       const auto row = [turn, width](A* out, auto... inputs) JSEGMENT_LAMBDA {
         for (int64_t c = 0; c < width; c += kStep) {
           (prefetch(inputs.first + c, inputs.second, kStep * sizeof *inputs.first), ...);
-          turn(out + c, kStep, inputs.first + c...);
+          turn(out + c, kStep, for_turn(inputs.first + c)...);
         }
       };
       for (int64_t i = 0; i < rows; ++i) {
@@ -74,7 +96,7 @@ class Steps {
     int64_t at = 0;
     for (; at + kStep <= rows * width; at += kStep) {
       prefetch(first.data + at, 2 * kStreamAhead, kStep * sizeof(First));
-      turn(to + at, kStep, first.data + at, rest.data + at...);
+      turn(to + at, kStep, first.data + at, for_turn(rest.data + at)...);
     }
     turn(to + at, rows * width - at, first.data + at, rest.data + at...);
     return {to};
@@ -213,7 +235,7 @@ class Steps {
       kept = {buffer.data};
     }
     const A fill = Output<A>(job_).fill_value();
-    return transform(to, [=](A term, uint8_t keep) { return keep ? term : fill; }, value, kept);
+    return transform(to, [=](A term, int32_t keep) { return keep ? term : fill; }, value, kept);
   }
 
   template <class A>
