@@ -199,6 +199,7 @@ struct Accumulators {
     };
     int64_t i = 0;
     if (!kWeighted && terms.consecutive && terms.stride == width) {
+      const int64_t lead = far_totals_ahead();
       for (const bool cached = self.cached, streams = self.streams; i + kStep <= terms.size;
            i += kStep) {
         prefetch(groups + i, kStreamAhead, 1);
@@ -216,7 +217,7 @@ struct Accumulators {
         } else {
           prefetch<true>(rows, std::max(kStreamAhead / 2, 2 * bytes), bytes);
           for (int64_t j = i; j < i + kStep; ++j) {
-            expect(groups[j + kAhead]);
+            expect(groups[j + lead]);
             add(groups[j], data + j * width);
           }
         }

@@ -290,6 +290,8 @@ constexpr int64_t kMostAlignedBytes = 4 << 20, kReadPerSaved = 6, kSavedPerCopie
 constexpr int kNarrow = 16;
 // Totals that stay in a core's second cache, and need no prefetch.
 constexpr int64_t kCachedBytes = 1 << 20;
+// Others are asked for this many rows early, while narrow rows are read in turn.
+inline int far_totals_ahead() { return waits_for_many_lines() ? kListSlack : kAhead; }
 // Up to this many bytes of consecutive rows are in the last cache, and hints only slow them.
 constexpr int64_t kCachedStreamBytes = 8 << 20;
 // A part costs a pass over all the groups. Two pay from this many edges for each group, and each
