@@ -57,6 +57,7 @@ struct Cell {
 void accumulate(const Job& job, Range edges, Cell* cells) {
   std::fill_n(cells, job.num_segments, Cell{});
   const bool cached = job.num_segments * sizeof(Cell) <= kCachedTableBytes;
+  const int lead = far_totals_ahead();
   EdgeReader reader(job);
   Buffer<float> buffer;
   Runs runs;
@@ -78,7 +79,7 @@ void accumulate(const Job& job, Range edges, Cell* cells) {
       prefetch(x + i, kStreamAhead, 1);
       prefetch(ids + i, kStreamAhead, 1);
       if (!cached)
-        unrolled<16>([&](int k) JSEGMENT_LAMBDA { prefetch(cells + ids[i + k + kAhead], 0, 1); });
+        unrolled<16>([&](int k) JSEGMENT_LAMBDA { prefetch(cells + ids[i + k + lead], 0, 1); });
       unrolled<16>([&](int k) JSEGMENT_LAMBDA { cells[ids[i + k]].add(x[i + k]); });
     }
     for (; i < block.size; ++i) cells[ids[i]].add(x[i]);

@@ -16,10 +16,12 @@ JSEGMENT_INLINE Vector<double, N> with_last_one(Vector<double, N> lanes,
 }
 
 // A group's cell has kCell doubles: its totals, and its count in the last if that is free.
-// The terms are consecutive rows, or else those of an increasing list.
+// The terms are consecutive rows, or else those of an increasing list. Cells that are `far` are
+// asked for early.
 template <int kWidth, int kCell, bool kListed>
 __attribute__((noinline)) void add_to_cells(const float* terms, const int32_t* list,
-                                            const int32_t* groups, int size, double* cells) {
+                                            const int32_t* groups, int size, double* cells,
+                                            bool far) {
   const auto row_of = [=](int64_t i)
                           JSEGMENT_LAMBDA { return terms + (kListed ? list[i] : i) * kWidth; };
   const auto add_row = [=](int64_t i, const float* row) JSEGMENT_LAMBDA {
@@ -44,7 +46,14 @@ __attribute__((noinline)) void add_to_cells(const float* terms, const int32_t* l
   for (; i + 16 <= whole; i += 16) {
     prefetch(row_of(i), kStreamAhead, 64 * kWidth);
     prefetch(groups + i, kStreamAhead, 1);
-    unrolled<16>([&](int k) JSEGMENT_LAMBDA { add_row(i + k, row_of(i + k)); });
+    if (kCell > 1 && far) {
+      unrolled<16>([&](int k) JSEGMENT_LAMBDA {
+        prefetch(cells, groups[i + k + kListSlack] * (kCell * sizeof *cells), 1);
+        add_row(i + k, row_of(i + k));
+      });
+    } else {
+      unrolled<16>([&](int k) JSEGMENT_LAMBDA { add_row(i + k, row_of(i + k)); });
+    }
   }
   for (; i < whole; ++i) add_row(i, row_of(i));
   if (i < size) {
@@ -63,6 +72,7 @@ void sum_in_cells(const Job& job, int64_t parts, Pool& pool) {
       job[kTable] && !job[kIndices] && !job[kWeights] && !job[kSegments] && !job.has_factor();
   const float* const table = plain ? in_place<float>(job[kTable], Index::from(0), kWidth) : nullptr;
   const Scratch<double> cells(parts * stride);
+  const bool far = waits_for_many_lines() && stride * int64_t{sizeof(double)} > kCachedBytes;
   pool.for_each(parts, [&](int64_t part) {
     double* own = cells.get() + part * stride;
     std::fill_n(own, stride, 0);
@@ -75,7 +85,7 @@ void sum_in_cells(const Job& job, int64_t parts, Pool& pool) {
         const auto add =
             listed ? add_to_cells<kWidth, kCell, true> : add_to_cells<kWidth, kCell, false>;
         add(listed ? table : compute_terms(job, block, buffer.data), block.row.list,
-            block.groups(job), block.size, own);
+            block.groups(job), block.size, own, far);
       });
     }
   });
