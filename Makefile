@@ -66,7 +66,8 @@ sanitize-memory: $(VENV)/.group-test
 		tests/backends/test_sorted_dots.py tests/backends/test_packed_panels.py \
 		tests/backends/test_short_runs.py tests/backends/test_probed_sweeps.py \
 		tests/backends/test_narrow_sums.py tests/backends/test_held_rows.py \
-		tests/backends/test_scans.py tests/backends/test_aligned_rows.py tests/ops/test_masks.py
+		tests/backends/test_scans.py tests/backends/test_aligned_rows.py \
+		tests/backends/test_moments.py tests/ops/test_masks.py
 	$(SANITIZED_TESTS) tests/ops/test_layers.py tests/ops/test_selection.py \
 		-k '(tiles or forged or top_k or threads or dense) and not xla'
 	$(SANITIZED_TESTS) tests/backends/test_kernels.py tests/backends/test_kernel_values.py -k 'malformed or overflows'

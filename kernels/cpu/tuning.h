@@ -312,6 +312,8 @@ constexpr OwnerThreshold kOwnerThresholds[] = {{256, 1 << 18}, {64, 1 << 21}};
 constexpr int64_t kFewGroups = 256;
 // With more groups than this for each edge, it pays to start from the fill and count nothing.
 constexpr int64_t kGroupsForPrefill = 2;
+// After this many edges for each group, all but one edge in twenty find theirs begun.
+constexpr int64_t kEdgesToMeetGroup = 3;
 // Scalars are totalled in double up to a group for every kEdgesForCell edges, within these bounds:
 // the fewest fit in the first cache, and the most in the second.
 constexpr int64_t kEdgesForCell = 2, kFewestDoubleCells = 1 << 11, kMostDoubleCells = 1 << 18;

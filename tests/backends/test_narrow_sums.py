@@ -60,3 +60,11 @@ def test_scalars_on_both_sides_of_the_edges_for_a_cell(rows, segments):
     data, ids = integers(rows), random_ids(rows, segments, padding=0.01)
     wanted = np.bincount(ids[ids >= 0], data[ids >= 0], segments)
     assert np.array_equal(unsorted("sum")(data, ids, segments), wanted)
+
+
+@pytest.mark.parametrize("segments", [2**14, 2**14 + 1])
+def test_both_sides_of_the_cells_that_are_asked_for_early(segments):
+    data, ids = integers(7 * segments, 5), random_ids(7 * segments, segments)
+    ids[: 2 * segments : 7] = -1
+    wanted = [np.bincount(ids[ids >= 0], column[ids >= 0], segments) for column in data.T]
+    assert np.array_equal(np.asarray(unsorted("sum")(data, ids, segments)).T, wanted)

@@ -18,6 +18,28 @@ void finishes_when_scheduling_throws() {
   }
 }
 
+void visits_each_item_once() {
+  for (const int threads : {2, 3, 8}) {
+    for (const int count : {0, 1, 2, 7, 9, 1000}) {
+      Threads pool(threads);
+      std::vector<int> visits(count);
+      pool.for_each(count, [&](int64_t i) { ++visits[i]; });
+      CHECK(visits == std::vector<int>(count, 1));
+    }
+  }
+}
+
+// Whoever has the first item waits for all the others, so another thread must finish its share.
+void takes_over_a_stalled_share() {
+  Threads pool(2);
+  std::atomic<int> others{0};
+  pool.for_each(10, [&](int64_t i) {
+    if (i) ++others;
+    while (!i && others < 9) std::this_thread::yield();
+  });
+  CHECK(others == 9);
+}
+
 // Runs `action` once, in a loop of two items, on the thread that is not the caller's.
 template <class Action>
 void on_a_helper(const Action& action) {
@@ -51,6 +73,8 @@ void hands_on_range_errors() {
 }  // namespace
 
 int main() {
+  visits_each_item_once();
+  takes_over_a_stalled_share();
   finishes_when_scheduling_throws();
   hands_on_an_exception();
   hands_on_range_errors();

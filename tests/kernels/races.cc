@@ -53,10 +53,11 @@ void compare(const Problem& problem, std::vector<int32_t>& ids, Op op, Scale sca
     call.example_bytes[role] = rows * job[role].row_bytes();
   };
   pass(kIds, ids.data(), Type::kS32, &shared, edges, 1);
-  pass(kTable, table.data(), Type::kF32, &call.examples, edges, width);
+  const bool moments = op == Op::kMoments;
+  pass(moments ? kProbe : kTable, table.data(), Type::kF32, &call.examples, edges, width);
   if (op == Op::kMax) pass(kFill, &fill, Type::kF32, &shared, 1, 1);
 
-  std::vector<float> alone(examples * segments * width), together(alone.size());
+  std::vector<float> alone(examples * segments * (moments ? 3 : width)), together(alone.size());
   Pool caller;
   pass(kOut, alone.data(), Type::kF32, &call.examples, segments, width);
   run(call, caller);
@@ -125,6 +126,7 @@ int main() {
       compare(problem, ids, Op::kSum, Scale::kNone, 1);
       compare(problem, ids, Op::kSum, Scale::kMean, 1e38f);  // It overflows, and so runs twice.
       compare(problem, ids, Op::kMax, Scale::kNone, 1);
+      if (problem.width == 1) compare(problem, ids, Op::kMoments, Scale::kMean, 1);
     }
   }
   constexpr Problem kPair{20'000, 70, 2'000};
