@@ -270,6 +270,12 @@ struct Accumulators {
   void add_unrolled(const Terms<A>& terms) const {
     with_vectors<A, kIsHalf<T> ? 1 : 4, kScatteredVectors>(width, [&](auto lanes, auto vectors) {
       constexpr int N = lanes, K = vectors;
+      if constexpr (!kIsHalf<T> && N == kLanes<A> && K > 1 && K <= kHalvedVectors) {
+        if (width <= K * N - N / 2 && terms.heads == 1) {
+          if (!terms.weights) return add_vectors<T, N, K, Weights::kNone, true>(*this, terms);
+          return add_vectors<T, N, K, Weights::kOne, true>(*this, terms);
+        }
+      }
       if constexpr (!kIsHalf<T>) {
         if (!terms.weights) return add_vectors<T, N, K, Weights::kNone>(*this, terms);
       }
@@ -281,8 +287,8 @@ struct Accumulators {
   }
 
   // Sums rows of K vectors of N columns. The last overlaps the one before it, so all are read
-  // before any is written.
-  template <class T, int N, int K, Weights kWeights>
+  // before any is written. It may be kHalved.
+  template <class T, int N, int K, Weights kWeights, bool kHalved = false>
   __attribute__((noinline)) static void add_vectors(const Accumulators& self,
                                                     const Terms<A> terms) {
     constexpr int kBytes = K * N * sizeof(A);
@@ -307,7 +313,9 @@ struct Accumulators {
     const int64_t lead = straddles && kLines == 1 ? kAhead : early ? early : kAhead / 2;
     const Cache for_totals = cache_for(early);
     const Cache for_rows = cache_for(terms.consecutive ? self.streams : early && !repeats);
-    const auto at = [width](int k) JSEGMENT_LAMBDA { return k < K - 1 ? k * N : width - N; };
+    const auto at = [width](int k) JSEGMENT_LAMBDA {
+      return k < K - 1 ? k * N : width - (kHalved ? N / 2 : N);
+    };
     const bool weighted = kWeights == Weights::kOne && (!kIsHalf<T> || terms.weights);
     HeadWeights<A, N, K> weights;
     if constexpr (kWeights == Weights::kEachHead)
@@ -318,7 +326,13 @@ struct Accumulators {
       A* total = totals + group * width;
       Register<A, N> sums[K];
       const auto add = [&](int k, auto weight) JSEGMENT_LAMBDA {
-        sums[k] = load<A, N>(total + at(k)) + load<A, N>(row + at(k)) * weight;
+        const auto read = [&](const auto* from) JSEGMENT_LAMBDA {
+          if constexpr (kHalved) {
+            if (k == K - 1) return load_half(from + at(k));
+          }
+          return load<A, N>(from + at(k));
+        };
+        sums[k] = read(total) + read(row) * weight;
       };
       if constexpr (kWeights == Weights::kEachHead) {
         prefetch_list(terms.weights + i * terms.heads);
@@ -326,7 +340,10 @@ struct Accumulators {
       } else {
         unrolled<K>([&](int k) JSEGMENT_LAMBDA { add(k, weighted ? terms.weights[i] : A{1}); });
       }
-      unrolled<K>([&](int k) JSEGMENT_LAMBDA { store<A, N>(total + at(k), sums[k]); });
+      unrolled<K>([&](int k) JSEGMENT_LAMBDA {
+        if (kHalved && k == K - 1) return store_half(total + at(k), sums[k]);
+        store<A, N>(total + at(k), sums[k]);
+      });
       self.tick(ticks, group >> bits);
     };
     int64_t i = 0;

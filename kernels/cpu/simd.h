@@ -203,13 +203,23 @@ JSEGMENT_INLINE void store_masked(float* to, uint8_t mask, Vector<float, N> valu
   if constexpr (N == 4) _mm_mask_storeu_ps(to, mask, value);
   if constexpr (N == 8) _mm256_mask_storeu_ps(to, mask, value);
 }
+// The lower half of a whole vector. The other lanes are read as 0.
+JSEGMENT_INLINE Vector<float, 16> load_half(const float* from) {
+  return _mm512_zextps256_ps512(_mm256_loadu_ps(from));
+}
 #else
 constexpr bool kHasMasks = false;
+Vector<float, kLanes<float>> load_half(const float* from);
 template <int N>
 Vector<float, N> load_masked(const float* from, uint8_t mask);
 template <int N>
 void store_masked(float* to, uint8_t mask, Vector<float, N> value);
 #endif
+
+template <class V>
+JSEGMENT_INLINE void store_half(float* to, V value) {
+  std::memcpy(to, &value, sizeof value / 2);
+}
 
 // sum + x * y, rounded once where the processor can. The build forbids contraction, so this is for
 // loops that every element of a result meets alike.

@@ -59,18 +59,21 @@ constexpr bool kIsUsual =
 template <class Combine, class T, Weights kWeights>
 constexpr int kVectorStep = kIsUsual<Combine, T, kWeights> && kVectorBytes > 16 ? 1 : 2;
 
+// How a tile's last vector is read and written.
+enum class Tail { kWhole, kHalf, kMasked };
+
 // The totals of one run in a tile that K vectors of N columns cover, and a step fewer do not. A
 // vector that would pass its end is moved back and overlaps its neighbour. That beats a mask,
-// except for one vector of up to 32 bytes, which is kMasked.
+// except for one vector of up to 32 bytes, which is Tail::kMasked.
 // GCC keeps these arrays in registers as members, but not as locals that nested lambdas capture.
-template <class Combine, class T, Weights kWeights, int N, int K, bool kMasked, class A>
+template <class Combine, class T, Weights kWeights, int N, int K, Tail kTail, class A>
 class TileTotals {
  public:
   JSEGMENT_INLINE TileTotals(const Terms<A>& terms, Range tile)
       : heads_(terms.heads), mask_(kMasked ? (1 << tile.size()) - 1 : 0) {
     const int columns = tile.size(), span = terms.head_width;
     unrolled<K>([&](int k) JSEGMENT_LAMBDA {
-      const int last = columns - (kPaired && k % 2 == 0 ? 2 * N : N);
+      const int last = columns - (kPaired && k % 2 == 0 ? 2 * N : kHalved ? N / 2 : N);
       at_[k] = k < std::max(1, K - kStep) ? k * N : std::min(k * N, last);
       if constexpr (kWeights == Weights::kEachHead) weights_.place(k, tile.begin + at_[k], span);
       piece_[k] = earlier_[k] = identity();
@@ -113,6 +116,9 @@ class TileTotals {
       } else if constexpr (kMasked) {
         store_masked<N>(tile, mask_, earlier_[k]);
       } else {
+        if constexpr (kHalved) {
+          if (k == K - 1) return store_half(tile + at_[k], earlier_[k]);
+        }
         store<A, N>(tile + at_[k], earlier_[k]);
       }
     });
@@ -121,6 +127,7 @@ class TileTotals {
 
  private:
   using V = Register<A, N>;
+  static constexpr bool kMasked = kTail == Tail::kMasked, kHalved = kTail == Tail::kHalf;
   static constexpr int kStep = kVectorStep<Combine, T, kWeights>;
   // Two vectors of bfloat16 take half the work to widen as their even and their odd columns.
   static constexpr bool kPaired =
@@ -131,6 +138,9 @@ class TileTotals {
   JSEGMENT_INLINE V read(const T* row, int k) const {
     if constexpr (kPaired) return load_alternate<N>(row + at_[k & ~1], k % 2);
     if constexpr (kMasked) return load_masked<N>(row, mask_);
+    if constexpr (kHalved) {
+      if (k == K - 1) return load_half(row + at_[k]);
+    }
     return load<A, N>(row + at_[k]);
   }
 
@@ -143,13 +153,13 @@ class TileTotals {
 
 // Each edge is checked by two comparisons whose branches are not taken. To check a vector at a time
 // takes more instructions than that, during which no row is asked for.
-template <class Combine, class T, Weights kWeights, int N, int K, bool kMasked = false,
+template <class Combine, class T, Weights kWeights, int N, int K, Tail kTail = Tail::kWhole,
           Probing kProbing = Probing::kNone, class A>
 void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   const char* const data = static_cast<const char*>(terms.data) + tile.begin * sizeof(T);
   const int64_t row_bytes = terms.stride * sizeof(T), size = terms.size;
   const auto* const list = reinterpret_cast<const uint32_t*>(terms.list);
-  TileTotals<Combine, T, kWeights, N, K, kMasked, A> totals(terms, tile);
+  TileTotals<Combine, T, kWeights, N, K, kTail, A> totals(terms, tile);
   constexpr int kSpare = (K > 2 ? kVectorStep<Combine, T, kWeights> : 1) * N * sizeof(T);
   const Lookahead<K * N * sizeof(T), kSpare> lookahead(terms, data, row_bytes,
                                                        tile.size() * sizeof(T));
@@ -225,6 +235,10 @@ void sweep_vectors(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
     if (tile.size() > K * kLanes<A>)
       return sweep_vectors<Combine, T, kWeights, kNext>(terms, sweep, tile);
   }
+  if constexpr (kIsUsual<Combine, T, kWeights> && K > 1 && K <= kHalvedVectors) {
+    if (tile.size() <= K * kLanes<A> - kLanes<A> / 2)
+      return sweep_tile<Combine, T, kWeights, kLanes<A>, K, Tail::kHalf>(terms, sweep, tile);
+  }
   sweep_tile<Combine, T, kWeights, kLanes<A>, K>(terms, sweep, tile);
 }
 
@@ -240,7 +254,8 @@ void sweep_narrow(const Terms<A>& terms, const Sweep<A>& sweep) {
       constexpr bool kMasked =
           kHasMasks && std::is_same_v<T, float> && !kHeads && vectors == 2 && lanes <= 4;
       constexpr int N = kMasked ? 2 * lanes : lanes, K = kMasked ? 1 : vectors;
-      sweep_tile<Combine, T, kWeights, N, K, kMasked>(terms, sweep, {0, sweep.width});
+      sweep_tile<Combine, T, kWeights, N, K, kMasked ? Tail::kMasked : Tail::kWhole>(
+          terms, sweep, {0, sweep.width});
     });
   }
 }
@@ -264,7 +279,8 @@ void sweep_probed(const Terms<A>& terms, const Sweep<A>& sweep) {
   const Tiles tiles = Tiles::of_at_most(kProbedVectors, N, sweep.width);
   for (int i = 0; i < tiles.count; ++i) {
     with_count<kProbedVectors>(parts_of(tiles[i].size(), N), [&](auto vectors) {
-      sweep_tile<Sum, float, Weights::kNone, N, vectors, false, kProbing>(terms, sweep, tiles[i]);
+      sweep_tile<Sum, float, Weights::kNone, N, vectors, Tail::kWhole, kProbing>(terms, sweep,
+                                                                                 tiles[i]);
     });
   }
 }

@@ -94,6 +94,13 @@ constexpr int kStreamedVectors = kVectorsInRegisters;
 #else
 constexpr int kStreamedVectors = 8;
 #endif
+// A vector of 64 bytes that is not aligned always spans two cache lines. So a row of up to this
+// many ends with half of one, if that is enough.
+#ifdef __AVX512F__
+constexpr int kHalvedVectors = 5;
+#else
+constexpr int kHalvedVectors = 0;
+#endif
 constexpr int kProbedVectors = 8;  // The same for a sweep that computes a factor.
 // Dot products and scatters are unrolled for rows of up to this many vectors. On far rows, a loop
 // over the vectors took over twice as long.
