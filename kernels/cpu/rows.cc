@@ -93,6 +93,29 @@ JSEGMENT_INLINE void gather_scalars(A* to, const T* from, const int32_t* list, i
   for (; i < size; ++i) copy<A>(to + i, from + list[i], 1);
 }
 
+// Copies most of some rows of whole vectors, several in each turn, and returns how many.
+template <int kWidth, class A, class T>
+JSEGMENT_INLINE int64_t gather_vectors(A* to, const T* from, int64_t stride, const int32_t* list,
+                                       int size) {
+  constexpr int kTurn = 8;
+  const auto expect = [=](int64_t i) JSEGMENT_LAMBDA {
+    prefetch(from, list[i + kAhead] * stride * sizeof(T), kWidth * sizeof(T));
+  };
+  const bool near = is_near(list, size);
+  int64_t i = 0;
+  for (; i + kTurn <= size; i += kTurn) {
+    prefetch_list(list + i);
+    prefetch(to + i * kWidth, kStreamAhead, kTurn * kWidth * sizeof(A));  // It may be the result.
+    unrolled<kTurn>([&](int k) JSEGMENT_LAMBDA {
+      if (k == 0 || !near) expect(i + k);
+    });
+    unrolled<kTurn>([&](int k) JSEGMENT_LAMBDA {
+      copy<A>(to + (i + k) * kWidth, from + list[i + k] * stride, kWidth);
+    });
+  }
+  return i;
+}
+
 // A row with no terms holds the fill, which stays as it is.
 template <class A>
 void take_roots(A* totals, const int32_t* counts, int size, int64_t width) {
@@ -129,7 +152,13 @@ const A* fetch(const Array& array, Index rows, int size, int64_t width, A* buffe
     }
     if (stride == 1) return gather_scalars(buffer, from, rows.list, size);
     with_row_copy<A>(width, [=](auto copy_row, auto most) {
-      for (int64_t i = 0; i < size; ++i) {
+      int64_t i = 0;
+      if constexpr (!std::is_integral_v<decltype(most)>) {
+        if constexpr (most < kNarrow) {
+          if (width == most) i = gather_vectors<most>(buffer, from, stride, rows.list, size);
+        }
+      }
+      for (; i < size; ++i) {
         prefetch(from, rows.list[i + kAhead / 2] * stride * sizeof(T), most * sizeof(T));
         copy_row(buffer + i * width, from + rows.list[i] * stride);
       }
