@@ -2,6 +2,7 @@
 // variance. Any other loop gets them through a buffer, in a pass of their own.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "call.h"
@@ -34,6 +35,8 @@ enum class Probing {
   kScaled,     // The row, times the deviation of its group's probe.
 };
 
+constexpr int kProbedLanes = std::min(8, kLanes<float>);  // Of the narrowest vector.
+
 // Whether a sum's operands are rows of float32 that fill a vector, with no weights. Consecutive
 // ones must fit in one tile: several passes, for a few columns each, would not read memory in
 // order.
@@ -42,8 +45,8 @@ inline bool has_plain_rows(const Job& job) {
   for (const Role role : {kTable, kSegments, kProbe, kCenter, kOffset}) {
     if (job[role] && job[role].type != Type::kF32) return false;
   }
-  constexpr int N = kLanes<float>;
-  return job.width >= N && (job[kIndices] || job.width <= kProbedVectors * N);
+  return job.width >= kProbedLanes &&
+         (job[kIndices] || job.width <= kProbedVectors * kLanes<float>);
 }
 
 // For a reduction.
@@ -85,8 +88,8 @@ struct Probes {
   bool are_rows() const { return kind == Probing::kCount || kind == Probing::kDeviation; }
 };
 
-// Those matrices, from one column on.
-template <Probing kKind>
+// Those matrices, from one column on, in vectors of N columns.
+template <Probing kKind, int N>
 class ProbedTile {
  public:
   JSEGMENT_INLINE ProbedTile(const Probes& probes, int64_t stride, int64_t column)
@@ -141,8 +144,8 @@ class ProbedTile {
   }
 
  private:
-  using V = Vector<float, kLanes<float>>;
-  static JSEGMENT_INLINE V read(const float* from) { return load<float, kLanes<float>>(from); }
+  using V = Register<float, N>;
+  static JSEGMENT_INLINE V read(const float* from) { return load<float, N>(from); }
 
   const Probes probes_;
   const int64_t stride_, column_;

@@ -164,7 +164,7 @@ void sweep_tile(const Terms<A> terms, const Sweep<A> sweep, const Range tile) {
   const Lookahead<K * N * sizeof(T), kSpare> lookahead(terms, data, row_bytes,
                                                        tile.size() * sizeof(T));
   constexpr bool kProbes = kProbing != Probing::kNone;
-  ProbedTile<kProbing> probed(kProbes ? *terms.probes : Probes(), terms.stride, tile.begin);
+  ProbedTile<kProbing, N> probed(kProbes ? *terms.probes : Probes(), terms.stride, tile.begin);
   constexpr bool kUnrolls = !kProbes && kIsUsual<Combine, T, kWeights> && kVectorBytes > 16 &&
                             K * N * sizeof(T) <= kUnrolledRowBytes;
   A* to = sweep.first;
@@ -275,12 +275,11 @@ void sweep_columns(const Terms<A>& terms, const Sweep<A>& sweep) {
 
 template <Probing kProbing, class A>
 void sweep_probed(const Terms<A>& terms, const Sweep<A>& sweep) {
-  constexpr int N = kLanes<A>;
-  const Tiles tiles = Tiles::of_at_most(kProbedVectors, N, sweep.width);
+  const Tiles tiles = Tiles::of_at_most(kProbedVectors, kLanes<A>, sweep.width);
   for (int i = 0; i < tiles.count; ++i) {
-    with_count<kProbedVectors>(parts_of(tiles[i].size(), N), [&](auto vectors) {
-      sweep_tile<Sum, float, Weights::kNone, N, vectors, Tail::kWhole, kProbing>(terms, sweep,
-                                                                                 tiles[i]);
+    with_vectors<A, kProbedLanes, kProbedVectors>(tiles[i].size(), [&](auto lanes, auto vectors) {
+      sweep_tile<Sum, float, Weights::kNone, lanes, vectors, Tail::kWhole, kProbing>(terms, sweep,
+                                                                                     tiles[i]);
     });
   }
 }

@@ -104,7 +104,7 @@ def test_each_order_with_padding(order, count):
 
 def test_deviations_in_each_count_of_vectors():
     indices, ids = random_ids(1300, ROWS, seed=1), random_ids(1300, SEGMENTS, ordered=True)
-    check_deviations((7, 8, 16, 17, 33, 50, 64, 90, 129), indices, ids)
+    check_deviations((7, 8, 11, 16, 17, 33, 50, 64, 90, 129), indices, ids)
 
 
 # Long runs, short ones, and a row for each segment.
@@ -121,7 +121,7 @@ def test_consecutive_rows(segments):
         return jsegment.segment_var(data, ids, segments), largest(data)
 
     # Either side of one vector, and of kProbedVectors.
-    arrays = [1000 + integers(2200, n) for n in (7, 8, 16, 20, 64, 65, 128, 129)]
+    arrays = [1000 + integers(2200, n) for n in (7, 8, 13, 16, 20, 64, 65, 128, 129)]
     for data, (var, shares) in zip(
         arrays, jax.jit(lambda x: [*map(results, x)])(arrays), strict=True
     ):
