@@ -135,6 +135,37 @@ def test_masked_vectors_and_the_widest_held_streams(op):
         np.testing.assert_array_equal(result, expected(op, data, ids, 21))
 
 
+@pytest.mark.parametrize("ordered", [True, False])
+def test_rows_that_end_in_half_a_vector_or_a_whole_one(ordered):
+    # Up to kHalvedVectors, and one more. A value that is not finite must stay in its own row.
+    tables = [integers(ROWS, n) for n in (17, 24, 25, 40, 41, 56, 57, 72, 73, 88)]
+    indices, ids = random_ids(900, ROWS, seed=1), random_ids(900, 40, ordered=ordered)
+    weights = integers(900, seed=2)
+    for table in tables:
+        table[indices[0]] = np.nan
+
+    def reduce(table):
+        each = functools.partial(jsegment.gather_reduce, table, indices, ids, 40)
+        return each(), each(weights=weights)
+
+    results = jax.jit(lambda tables: [reduce(table) for table in tables])(tables)
+    for table, got in zip(tables, results, strict=True):
+        for result, factors in zip(got, (1, weights[:, None]), strict=True):
+            wanted = oracle.reduce("sum", table[indices] * factors, ids, 40)
+            np.testing.assert_array_equal(result, wanted)
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_short_rows_that_are_copied_several_at_a_time(ordered):
+    # The first block is whole, and the second has padding and ends within a turn.
+    ids = random_ids(2003, ROWS, ordered=ordered)
+    ids[1500:1503] = -1
+    tables = [integers(ROWS, n, dtype=t) for n in (2, 3, 4, 8) for t in (np.float32, jnp.bfloat16)]
+    gather = functools.partial(jsegment.segment_gather, segment_ids=ids, implementation="native")
+    for table, result in zip(tables, jax.jit(lambda x: [*map(gather, x)])(tables), strict=True):
+        assert np.array_equal(result, np.where(ids[:, None] < 0, 0, table[ids]))
+
+
 def test_paired_vectors_of_bfloat16_keep_their_columns():
     # Every count of vectors of each size, whole and with an overlap.
     tables = [integers(ROWS, n, dtype=jnp.bfloat16) for n in (9, 16, 17, 31, 33, 49, 65, 97, 131)]
