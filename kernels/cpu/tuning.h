@@ -229,7 +229,7 @@ struct SortThreshold {
 constexpr SortThreshold kSortStreamed{1 << 19, 1 << 21, 96, 48, 1 << 22, 32, 48, 48};
 #ifdef __AVX512F__
 constexpr SortThreshold kSortGathered{1 << 17, 1 << 19, 33, 32, 1 << 21, 16, 17, 25};
-constexpr SortThreshold kSortNear{1 << 18, 1 << 18, 48, 48, 1 << 22, 32, 33, 33};
+constexpr SortThreshold kSortNear{1 << 18, 1 << 18, 48, 48, 1 << 22, 32, 33, 48};
 #else
 constexpr SortThreshold kSortGathered{1 << 17, 1 << 19, 64, 32, 1 << 21, 16, 17, 25};
 constexpr SortThreshold kSortNear{1 << 18, 1 << 20, 80, 64, 1 << 22, 32, 40, 48};

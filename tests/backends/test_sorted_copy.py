@@ -75,9 +75,9 @@ def test_each_width(prepared, size, width):
         (True, 50, 48),
         (False, 3400, 79),
         (False, 3400, 80),
-        (False, 2**18 // 33, 33),
-        (False, 8200, 32),
-        (False, 8200, 33),
+        (False, 2**18 // 48, 48),
+        (False, 5600, 47),
+        (False, 5600, 48),
     ],
 )
 def test_the_gradient_of_sorted_edges(prepared, size, width):
