@@ -111,14 +111,10 @@ bool reduce_chunks(const Job& job, Pool& pool, const Feed<Combine, A>& feed) {
   const Scratch<Wide<A>> partials((2 * count + 1) * width);
   std::atomic<bool> sorted{true};
   AlignedRows aligned(job, pool.threads());
-  // A thread takes neighbouring chunks, so that it reads what it has prefetched.
-  pool.for_ranges(count, 1, [&](int64_t i, int64_t end) {
-    const Job own = aligned.own_job();
-    for (; i < end && sorted; ++i) {
-      chunks[i].lower.total = partials.get() + 2 * i * width;
-      chunks[i].upper.total = chunks[i].lower.total + width;
-      if (!chunks[i].reduce(own, prefilled, feed)) sorted = false;
-    }
+  pool.for_each(count, [&](int64_t i) {
+    chunks[i].lower.total = partials.get() + 2 * i * width;
+    chunks[i].upper.total = chunks[i].lower.total + width;
+    if (sorted && !chunks[i].reduce(aligned.own_job(), prefilled, feed)) sorted = false;
   });
   if (!sorted) return false;
 

@@ -158,7 +158,7 @@ constexpr int64_t kGatherCost = 3;
 constexpr int64_t kJobOverhead = 256;
 // Jobs this large are split among the threads, unless each thread can have kJobsPerThread whole.
 constexpr int64_t kLargeJob = 16 * kTaskElements, kJobsPerThread = 4;
-// Tasks that share a fresh huge page would wait for each other's fault, so a thread gets few.
+// A few tasks for each thread even out their work, and each has something to set up.
 constexpr int64_t kTasksPerThread = 8, kFewestTaskEdges = 16;
 // A comparison in a selection, or a division, costs about as much as this many additions.
 constexpr int64_t kSelectionCost = 16;

@@ -11,10 +11,8 @@ pytestmark = [KERNELS, pytest.mark.once]
 
 
 def check(data, ids, segments):
-    spreads = jax.jit(
-        lambda *args: [f(*args, segments) for f in (jsegment.segment_var, jsegment.segment_std)]
-    )
-    var, std = spreads(data, ids)
+    functions = jsegment.segment_var, jsegment.segment_std, jsegment.segment_normalize
+    var, std, scores = jax.jit(lambda *args: [f(*args, segments) for f in functions])(data, ids)
     rows, groups = data[ids >= 0].astype(float), ids[ids >= 0]
     counts = np.maximum(np.bincount(groups, minlength=segments), 1)
     with np.errstate(invalid="ignore"):
@@ -22,6 +20,9 @@ def check(data, ids, segments):
     wanted = np.bincount(groups, deviations**2, segments) / counts
     np.testing.assert_allclose(var, wanted, rtol=2e-7)
     np.testing.assert_allclose(std, np.sqrt(wanted), rtol=2e-7)
+    # The mean is not a float32, so these need what its rounding left.
+    scores, spreads = np.asarray(scores)[ids >= 0], np.sqrt(wanted[groups] + 1e-5)
+    np.testing.assert_allclose(scores, deviations / spreads, atol=2e-6)
 
 
 @pytest.mark.parametrize(
