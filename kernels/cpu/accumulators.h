@@ -270,8 +270,8 @@ struct Accumulators {
   void add_unrolled(const Terms<A>& terms) const {
     with_vectors<A, kIsHalf<T> ? 1 : 4, kScatteredVectors>(width, [&](auto lanes, auto vectors) {
       constexpr int N = lanes, K = vectors;
-      if constexpr (!kIsHalf<T> && N == kLanes<A> && K > 1 && K <= kHalvedVectors) {
-        if (width <= K * N - N / 2 && terms.heads == 1) {
+      if constexpr (!kIsHalf<T> && N == kLanes<A> && kMayHalve<K>) {
+        if (ends_in_half<K>(width) && terms.heads == 1) {
           if (!terms.weights) return add_vectors<T, N, K, Weights::kNone, true>(*this, terms);
           return add_vectors<T, N, K, Weights::kOne, true>(*this, terms);
         }
@@ -327,10 +327,7 @@ struct Accumulators {
       Register<A, N> sums[K];
       const auto add = [&](int k, auto weight) JSEGMENT_LAMBDA {
         const auto read = [&](const auto* from) JSEGMENT_LAMBDA {
-          if constexpr (kHalved) {
-            if (k == K - 1) return load_half(from + at(k));
-          }
-          return load<A, N>(from + at(k));
+          return load_of_row<kHalved, A, N>(from + at(k), k == K - 1);
         };
         sums[k] = read(total) + read(row) * weight;
       };
@@ -341,8 +338,7 @@ struct Accumulators {
         unrolled<K>([&](int k) JSEGMENT_LAMBDA { add(k, weighted ? terms.weights[i] : A{1}); });
       }
       unrolled<K>([&](int k) JSEGMENT_LAMBDA {
-        if (kHalved && k == K - 1) return store_half(total + at(k), sums[k]);
-        store<A, N>(total + at(k), sums[k]);
+        store_of_row<kHalved, A, N>(total + at(k), k == K - 1, sums[k]);
       });
       self.tick(ticks, group >> bits);
     };

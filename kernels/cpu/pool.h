@@ -57,7 +57,7 @@ class Pool {
 
  private:
   // A thread starts on a share of neighbouring items, and then helps with the others' shares. So it
-  // reads what it has prefetched, and no two threads clear the same fresh huge page.
+  // reads what it has prefetched, and two threads seldom clear the same fresh huge page.
   struct alignas(64) Share {
     std::atomic<int64_t> next;
     int64_t end;

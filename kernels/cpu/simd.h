@@ -203,22 +203,44 @@ JSEGMENT_INLINE void store_masked(float* to, uint8_t mask, Vector<float, N> valu
   if constexpr (N == 4) _mm_mask_storeu_ps(to, mask, value);
   if constexpr (N == 8) _mm256_mask_storeu_ps(to, mask, value);
 }
-// The lower half of a whole vector. The other lanes are read as 0.
-JSEGMENT_INLINE Vector<float, 16> load_half(const float* from) {
-  return _mm512_zextps256_ps512(_mm256_loadu_ps(from));
-}
 #else
 constexpr bool kHasMasks = false;
-Vector<float, kLanes<float>> load_half(const float* from);
 template <int N>
 Vector<float, N> load_masked(const float* from, uint8_t mask);
 template <int N>
 void store_masked(float* to, uint8_t mask, Vector<float, N> value);
 #endif
 
-template <class V>
-JSEGMENT_INLINE void store_half(float* to, V value) {
-  std::memcpy(to, &value, sizeof value / 2);
+// Whether a row that K whole vectors of floats cover may end with half of one, and whether one of
+// this width does.
+template <int K>
+constexpr bool kMayHalve = K > 1 && K <= kHalvedVectors;
+template <int K>
+JSEGMENT_INLINE bool ends_in_half(int64_t width) {
+  return width <= K * kLanes<float> - kLanes<float> / 2;
+}
+
+// A vector of a row. If that is kHalved, its `last` has only the lower lanes, and reads 0 in the
+// rest.
+template <bool kHalved, class A, int N, class T>
+JSEGMENT_INLINE Register<A, N> load_of_row(const T* from, [[maybe_unused]] bool last) {
+#ifdef __AVX512F__
+  if constexpr (kHalved) {
+    if (last) return _mm512_zextps256_ps512(_mm256_loadu_ps(from));
+  }
+#else
+  static_assert(!kHalved);
+#endif
+  return load<A, N>(from);
+}
+
+template <bool kHalved, class A, int N>
+JSEGMENT_INLINE void store_of_row(A* to, bool last, Register<A, N> value) {
+  if (kHalved && last) {
+    std::memcpy(to, &value, sizeof value / 2);
+  } else {
+    store<A, N>(to, value);
+  }
 }
 
 // sum + x * y, rounded once where the processor can. The build forbids contraction, so this is for

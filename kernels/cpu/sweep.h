@@ -116,10 +116,7 @@ class TileTotals {
       } else if constexpr (kMasked) {
         store_masked<N>(tile, mask_, earlier_[k]);
       } else {
-        if constexpr (kHalved) {
-          if (k == K - 1) return store_half(tile + at_[k], earlier_[k]);
-        }
-        store<A, N>(tile + at_[k], earlier_[k]);
+        store_of_row<kHalved, A, N>(tile + at_[k], k == K - 1, earlier_[k]);
       }
     });
     unrolled<K>([&](int k) JSEGMENT_LAMBDA { earlier_[k] = identity(); });
@@ -138,10 +135,7 @@ class TileTotals {
   JSEGMENT_INLINE V read(const T* row, int k) const {
     if constexpr (kPaired) return load_alternate<N>(row + at_[k & ~1], k % 2);
     if constexpr (kMasked) return load_masked<N>(row, mask_);
-    if constexpr (kHalved) {
-      if (k == K - 1) return load_half(row + at_[k]);
-    }
-    return load<A, N>(row + at_[k]);
+    return load_of_row<kHalved, A, N>(row + at_[k], k == K - 1);
   }
 
   const int64_t heads_;
@@ -235,8 +229,8 @@ void sweep_vectors(const Terms<A>& terms, const Sweep<A>& sweep, Range tile) {
     if (tile.size() > K * kLanes<A>)
       return sweep_vectors<Combine, T, kWeights, kNext>(terms, sweep, tile);
   }
-  if constexpr (kIsUsual<Combine, T, kWeights> && K > 1 && K <= kHalvedVectors) {
-    if (tile.size() <= K * kLanes<A> - kLanes<A> / 2)
+  if constexpr (kIsUsual<Combine, T, kWeights> && kMayHalve<K>) {
+    if (ends_in_half<K>(tile.size()))
       return sweep_tile<Combine, T, kWeights, kLanes<A>, K, Tail::kHalf>(terms, sweep, tile);
   }
   sweep_tile<Combine, T, kWeights, kLanes<A>, K>(terms, sweep, tile);
