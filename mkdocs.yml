@@ -34,10 +34,6 @@ nav:
 markdown_extensions:
   - tables
   - pymdownx.superfences
-  - pymdownx.snippets:
-      base_path: [.]
-      check_paths: true
-      dedent_subsections: true
 
 plugins:
   - search

@@ -18,7 +18,6 @@ OPTIMIZER = optax.adam(0.01)
 Weights = tuple[Array, Array]
 
 
-# --8<-- [start:sparse]
 class Sparse(NamedTuple):
     """A matrix, as the row, the column and the value of each entry that is not 0."""
 
@@ -28,7 +27,6 @@ class Sparse(NamedTuple):
 
     def times(self, dense: Array) -> Array:
         return jsegment.gather_reduce(dense, self.columns, self.rows, weights=self.values)
-        # --8<-- [end:sparse]
 
 
 class Graph(NamedTuple):
@@ -60,13 +58,11 @@ def dropout(x: Array, key: Array | None) -> Array:
     return x if key is None else x * jax.random.bernoulli(key, 1 - DROPOUT, x.shape) / (1 - DROPOUT)
 
 
-# --8<-- [start:model]
 def logits(weights: Weights, graph: Graph, key: Array | None = None) -> Array:
     first, second = (None, None) if key is None else jax.random.split(key)
     features = graph.features._replace(values=dropout(graph.features.values, first))
     hidden = jax.nn.relu(graph.adjacency.times(features.times(weights[0])))
     return graph.adjacency.times(dropout(hidden, second) @ weights[1])
-    # --8<-- [end:model]
 
 
 def loss(weights: Weights, graph: Graph, nodes: Array, key: Array | None = None) -> Array:

@@ -15,13 +15,11 @@ VOCABULARY = FILLER_WORDS + TOPICS * TOPIC_WORDS
 Parameters = dict[str, Array]
 
 
-# --8<-- [start:model]
 def logits(parameters: Parameters, words: Array) -> Array:
     """`words` is `[documents, LONGEST]`, with -1 after the end of each document."""
     weights = jsegment.segment_gather(jax.nn.sigmoid(parameters["importance"]), words)
     bags = jsegment.gather_reduce(parameters["table"], words, op="mean", weights=weights)
     return bags @ parameters["readout"]
-    # --8<-- [end:model]
 
 
 def synthetic(rng: np.random.Generator, documents: int) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,6 @@ import jsegment
 OPTIMIZER = optax.adam(0.02)
 
 
-# --8<-- [start:module]
 class Peaks(eqx.Module):
     gains: Array
     stations: jsegment.Segments
@@ -25,10 +24,8 @@ class Peaks(eqx.Module):
 
     def __call__(self, readings: Array) -> Array:
         return jsegment.segment_max(self.gains * readings, self.stations, ties="split")
-        # --8<-- [end:module]
 
 
-# --8<-- [start:step]
 @eqx.filter_jit
 def step(model: Peaks, state: Any, readings: Array, peaks: Array) -> tuple[Peaks, Any]:
     def loss(model: Peaks) -> Array:
@@ -43,7 +40,6 @@ def train(model: Peaks, readings: np.ndarray, peaks: np.ndarray, steps: int) -> 
     for _ in range(steps):
         model, state = step(model, state, readings, peaks)
     return model
-    # --8<-- [end:step]
 
 
 def main(stations: int = 100, steps: int = 300, seed: int = 0) -> float:

@@ -18,7 +18,6 @@ HARMONICS = e3nn.Irreps.spherical_harmonics(2)
 Convolution = Callable[[Parameters, Array, e3nn.IrrepsArray, Batch], e3nn.IrrepsArray]
 
 
-# --8<-- [start:layer]
 def message(parameters: Parameters, source: tuple, target: Array, _: None) -> e3nn.IrrepsArray:
     start, features = source
     length = jnp.linalg.norm(target - start, axis=1, keepdims=True)
@@ -33,7 +32,6 @@ def convolve(
 ) -> e3nn.IrrepsArray:
     fn, ends = functools.partial(message, parameters), (batch.senders, batch.receivers)
     return jsegment.edge_reduce(fn, *ends, sources=(positions, features), targets=positions)
-    # --8<-- [end:layer]
 
 
 def convolve_plainly(

@@ -12,7 +12,6 @@ from jsegment import Segments
 COMMUNITIES, DEGREE, WIDTH = 4, 10, 16
 
 
-# --8<-- [start:module]
 class SageLayer(nnx.Module):
     def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
         self.own = nnx.Linear(inputs, outputs, rngs=rngs)
@@ -21,7 +20,6 @@ class SageLayer(nnx.Module):
     def __call__(self, nodes: Array, senders: Segments, receivers: Segments) -> Array:
         heard = jsegment.gather_reduce(self.heard(nodes), senders, receivers, op="mean")
         return self.own(nodes) + heard
-        # --8<-- [end:module]
 
 
 class Network(nnx.Module):
@@ -36,14 +34,12 @@ class Network(nnx.Module):
 Graph = tuple[np.ndarray, Segments, Segments]
 
 
-# --8<-- [start:step]
 @nnx.jit
 def step(model: Network, optimizer: nnx.Optimizer, graph: Graph, labels: Array) -> None:
     def loss(model: Network) -> Array:
         return optax.softmax_cross_entropy_with_integer_labels(model(*graph), labels).mean()
 
     optimizer.update(model, nnx.grad(loss)(model))
-    # --8<-- [end:step]
 
 
 def synthetic(rng: np.random.Generator, members: int) -> tuple[Graph, np.ndarray]:

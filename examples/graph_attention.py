@@ -15,7 +15,6 @@ COLOURS, HEADS, WIDTH, MAX_DEGREE = 4, 4, 8, 8
 Parameters = dict[str, Array]
 
 
-# --8<-- [start:graph]
 class Graph(NamedTuple):
     nodes: Array
     senders: Segments
@@ -29,10 +28,8 @@ def prepare(nodes: np.ndarray, senders: np.ndarray, receivers: np.ndarray, edges
         return Segments.from_ids(np.pad(ids, (0, edges - len(ids)), constant_values=-1), len(nodes))
 
     return Graph(jnp.asarray(nodes), segments(senders), segments(receivers))
-    # --8<-- [end:graph]
 
 
-# --8<-- [start:layer]
 def attend(parameters: Parameters, graph: Graph) -> Array:
     values = jnp.einsum("nf,fhd->nhd", graph.nodes, parameters["values"])
     # Scores are taken on the nodes, so only one number for each head is copied to the edges.
@@ -40,7 +37,6 @@ def attend(parameters: Parameters, graph: Graph) -> Array:
     scores += jsegment.segment_gather(graph.nodes @ parameters["receiver"], graph.receivers)
     attention = jsegment.segment_softmax(jax.nn.leaky_relu(scores, 0.2), graph.receivers)
     return jsegment.gather_reduce(values, graph.senders, graph.receivers, weights=attention)
-    # --8<-- [end:layer]
 
 
 def logits(parameters: Parameters, graph: Graph) -> Array:

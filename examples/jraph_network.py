@@ -15,7 +15,6 @@ import jsegment
 MAX_NODES, WIDTH = 12, 16
 Parameters = dict[str, Array]
 
-# --8<-- [start:network]
 AGGREGATIONS = {
     "aggregate_edges_for_nodes_fn": jsegment.unsorted_segment_sum,
     # jraph numbers nodes and edges graph by graph, so the sorted ops serve for the globals.
@@ -39,7 +38,6 @@ def predict(
 def loss(parameters: Parameters, graphs: jraph.GraphsTuple, targets: Array) -> Array:
     errors = (predict(parameters, graphs) - targets) ** 2
     return errors.mean(where=jraph.get_graph_padding_mask(graphs))
-    # --8<-- [end:network]
 
 
 def initial(rng: np.random.Generator) -> Parameters:

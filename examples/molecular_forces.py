@@ -17,7 +17,6 @@ CUTOFF, MAX_ATOMS, BASIS, WIDTH = 2.0, 8, 12, 16
 Parameters = dict[str, Array]
 
 
-# --8<-- [start:batch]
 class Batch(NamedTuple):
     """Molecules laid end to end, and padded to fixed numbers of atoms and edges with -1."""
 
@@ -26,10 +25,8 @@ class Batch(NamedTuple):
     molecules: Segments  # The molecule of each atom.
     senders: Segments  # The two atoms of each edge.
     receivers: Segments
-    # --8<-- [end:batch]
 
 
-# --8<-- [start:model]
 def energies(parameters: Parameters, positions: Array, batch: Batch) -> Array:
     # The ends of a padded edge get different fills, so that its length is not 0.
     starts = jsegment.segment_gather(positions, batch.senders, fill_value=1.0)
@@ -41,13 +38,11 @@ def energies(parameters: Parameters, positions: Array, batch: Batch) -> Array:
     atoms = jsegment.segment_gather(parameters["elements"], batch.elements)
     heard = jsegment.gather_reduce(atoms, batch.senders, batch.receivers, weights=filters)
     return jsegment.segment_sum(jax.nn.silu(atoms * heard) @ parameters["readout"], batch.molecules)
-    # --8<-- [end:model]
 
 
 Model = Callable[[Parameters, Array, Batch], Array]
 
 
-# --8<-- [start:loss]
 def forces(parameters: Parameters, batch: Batch, model: Model) -> Array:
     return -jax.grad(lambda moved: model(parameters, moved, batch).sum())(batch.positions)
 
@@ -57,7 +52,6 @@ def loss(
 ) -> Array:
     errors = forces(parameters, batch, model) - true_forces
     return (errors**2).sum() / batch.molecules.counts.sum()
-    # --8<-- [end:loss]
 
 
 def synthetic(rng: np.random.Generator, count: int) -> tuple[Batch, np.ndarray, np.ndarray]:

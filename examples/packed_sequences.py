@@ -10,7 +10,6 @@ import jsegment
 ROW_LENGTH, SLOTS, WIDTH = 128, 8, 32
 
 
-# --8<-- [start:pool]
 @jax.jit
 @jax.vmap
 def pool(tokens: Array, scores: Array, lengths: Array) -> dict[str, Array]:
@@ -24,7 +23,6 @@ def pool(tokens: Array, scores: Array, lengths: Array) -> dict[str, Array]:
         "attention": jsegment.segment_sum(attention[:, None] * tokens, sequences),
         "last": jsegment.segment_gather(tokens, last),
     }
-    # --8<-- [end:pool]
 
 
 def pool_alone(tokens: np.ndarray, scores: np.ndarray) -> dict[str, np.ndarray]:

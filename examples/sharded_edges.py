@@ -29,7 +29,6 @@ def synthetic_graph(nodes: int, edges: int) -> tuple[np.ndarray, ...]:
     return np.float32(features), labels, np.int32(senders), np.int32(receivers)
 
 
-# --8<-- [start:layer]
 @functools.partial(jax.shard_map, in_specs=(P(), P(), P("edges"), P("edges")), out_specs=P())
 def attend(parameters: Parameters, x: Array, senders: Array, receivers: Array) -> Array:
     """Every device has all the nodes, and its own share of the edges."""
@@ -39,7 +38,6 @@ def attend(parameters: Parameters, x: Array, senders: Array, receivers: Array) -
     return jsegment.gather_reduce(
         messages, senders, receivers, len(x), weights=shares, axis_name="edges"
     )
-    # --8<-- [end:layer]
 
 
 def main(nodes: int = 2000, edges: int = 64_000, steps: int = 100) -> tuple[float, float]:

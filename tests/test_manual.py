@@ -1,7 +1,9 @@
-"""The manual has every public name. Its examples run as doctests."""
+"""The manual has every public name. Its examples run as doctests, or quote `examples/`."""
 
 import inspect
 import re
+
+import pytest
 
 import jsegment
 from tests.support import ROOT
@@ -25,3 +27,11 @@ def test_the_readme_links_to_files_that_exist():
     links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / "README.md").read_text("utf-8"))
     assert links
     assert [link for link in links if not (ROOT / link).exists()] == []
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/how-to/*.md")), ids=lambda page: page.name)
+def test_the_python_blocks_of_a_how_to_are_whole_definitions_from_the_examples(page):
+    # Two blank lines end a definition, so a block cannot miss lines that were added at its end.
+    examples = "\n\n".join(path.read_text("utf-8") for path in ROOT.glob("examples/*.py"))
+    blocks = re.findall(r"^```python\n(.*?)^```$", page.read_text("utf-8"), re.M | re.S)
+    assert [block for block in blocks if f"\n\n{block}\n\n" not in f"{examples}\n\n"] == []
