@@ -15,6 +15,23 @@ if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   return()
 endif()
 
+# The newest features that the kernels use. A version number would not tell, since Apple's Clang has
+# its own. This comes before CMAKE_CXX_STANDARD, which is an error for a compiler without C++17.
+include(CheckCXXSourceCompiles)
+set(CMAKE_REQUIRED_FLAGS -std=c++17)
+check_cxx_source_compiles([[
+  #include <optional>
+  typedef int Lanes __attribute__((vector_size(16)));
+  Lanes least(Lanes a, Lanes b) { return a < b ? a : b; }
+  int main() { return std::optional(__builtin_bit_cast(int, 0.0f)).value(); }
+]] JSEGMENT_RECENT_COMPILER)
+unset(CMAKE_REQUIRED_FLAGS)
+if(NOT JSEGMENT_RECENT_COMPILER)
+  message(WARNING "The kernels need GCC 11 or Clang 10 or later, with a C++17 library, and "
+                  "${CMAKE_CXX_COMPILER} cannot build them: jsegment is installed without them.")
+  return()
+endif()
+
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
