@@ -1,8 +1,9 @@
 """`jax.ops`, on jsegment's kernels: `from jsegment import ops`.
 
 The signatures and the results are JAX's, up to rounding. Ids may come in any order, and rows whose
-ids are out of range are dropped. Sums lose less accuracy than JAX's, and a product has a gradient.
-`bucket_size` and `unique_indices` change nothing.
+ids are out of range are dropped. Sums lose less accuracy than JAX's, a product has a gradient, and
+so has a max or a min of rows that `mode="clip"` moves. `bucket_size` and `unique_indices` change
+nothing.
 
 Examples:
     >>> jsegment.ops.segment_sum(jnp.arange(4), jnp.array([1, 0, 1, 9]), 2).tolist()
@@ -20,10 +21,10 @@ from jax.typing import ArrayLike
 
 from jsegment._backends.spec import Op
 from jsegment._frontend import ids as checks
-from jsegment._frontend.arrays import as_array, is_concrete, narrowable
+from jsegment._frontend.arrays import HostOrDevice, as_array, is_concrete, narrowable
 from jsegment._frontend.canonical import Graph, Layout, run
 from jsegment._frontend.options import Options, OutSharding
-from jsegment._ops.verbatim import Scatter
+from jsegment._ops.verbatim import Scatter, bounded
 
 __all__ = ["segment_max", "segment_min", "segment_prod", "segment_sum"]
 _Mode = GatherScatterMode | str | None
@@ -104,20 +105,25 @@ def _reduce(
     regular = ids.ndim == 1 and ids.dtype.kind in "iu" and ids.shape == rows.shape[:1]
     kinds: tuple[str, ...] = ("integral", "real floating", "complex floating")
     if op in (Op.max, Op.min):
-        # Outside its default mode, JAX's derivative of an extreme is not that of its value.
-        regular, kinds = regular and rule is GatherScatterMode.FILL_OR_DROP, kinds[:2]
+        kinds = kinds[:2]
     if not regular or not jnp.isdtype(rows.dtype, kinds):
+        if op in (Op.max, Op.min) and mode is not None and ids.dtype.kind in "iu":
+            # Outside its default mode, JAX's derivative of an extreme is not that of its value.
+            size, mode = _size(size, ids), None
+            ids, _ = bounded(jnp.asarray(checks.safe(ids)), size, rule)
         # JAX broadcasts rows to ids of other shapes, and has its own rules for other dtypes.
         given: Callable[..., Array] = getattr(jax.ops, name)
         return given(rows, ids, size, *hints, mode, out_sharding)
-    if size is None:
-        size = (
-            max(int(np.max(ids)) + 1, 0)
-            if is_concrete(ids) and ids.size
-            else checks.infer_num_segments(ids)
-        )
-    size = checks.static_size(size, "num_segments")
+    size = _size(size, ids)
     graph = Graph(checks.Ids(checks.safe(ids), size, known_sorted=bool(hints[0])))
     options = Options(f"ops.{name}", out_sharding=out_sharding)
     dtype = jax.dtypes.canonicalize_dtype(rows.dtype)
     return run(Scatter(op, rule), graph, rows, None, dtype, Layout(0, 1, (size,)), options)
+
+
+def _size(given: int | None, ids: HostOrDevice) -> int:
+    if given is None and is_concrete(ids) and ids.size:
+        given = max(int(np.max(ids)) + 1, 0)
+    return checks.static_size(
+        checks.infer_num_segments(ids) if given is None else given, "num_segments"
+    )

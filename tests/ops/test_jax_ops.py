@@ -1,5 +1,6 @@
 """`jsegment.ops`, against `jax.ops`."""
 
+import functools
 import inspect
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from jsegment import ops
-from tests.support import KERNELS, assert_close, lowered, normal, random_ids
+from tests.support import KERNELS, assert_close, lowered, normal, pull_back, random_ids
 
 IDS = random_ids(600, 13) - 2
 IDS[IDS == 3] = 99
@@ -60,11 +61,36 @@ def test_gradients_and_ties(name, mode):
     x = normal(600, 4).round()
     x[:, 0], x[:, 1], x[::50, 2] = np.inf, -np.inf, np.nan
 
-    def gradient(library):
-        _, backward = jax.vjp(lambda x: getattr(library, name)(x, IDS, 8, mode=mode), x)
-        return backward(normal(8, 4))[0]
+    def gradient(library, ids, mode):
+        return pull_back(lambda x: getattr(library, name)(x, ids, 8, mode=mode), x, normal(8, 4))
 
-    assert_close(gradient(ops), gradient(jax.ops))
+    # JAX's gradient of an extreme is that of its value only in the default mode.
+    ids = IDS.clip(0, 7) if mode == "clip" else IDS
+    expected = gradient(jax.ops, ids, mode if name == "segment_sum" else None)
+    assert_close(gradient(ops, IDS, mode), expected)
+
+
+@pytest.mark.parametrize("shape", [(4,), (1, 4)])  # The second is left to JAX.
+@pytest.mark.parametrize("name", ["segment_max", "segment_min"])
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("clip", [2, -0.5, -0.5, 3]),
+        ("drop", [0, -0.5, -0.5, 0]),
+        ("promise_in_bounds", [0, -0.5, -0.5, 0]),
+    ],
+)
+def test_the_gradient_of_rows_out_of_range(name, shape, mode, expected):
+    def extreme(x, ids):
+        return getattr(ops, name)(x, ids.reshape(shape), 3, mode=mode)
+
+    def derivatives(x, ids):
+        function = functools.partial(extreme, ids=ids)
+        return pull_back(function, x, g), g @ jax.jacfwd(function)(x)
+
+    x, g, ids = np.float32([1, 2, 2, 3]), np.float32([2, -1, 3]), np.array([-3, 1, 1, 8])
+    for got in (*derivatives(x, ids), *jax.jit(derivatives)(x, ids)):
+        assert got.tolist() == expected
 
 
 def test_where_it_does_better():
