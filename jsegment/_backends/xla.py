@@ -16,7 +16,7 @@ from jsegment._backends import xla_ranks, xla_scans, xla_scatter
 from jsegment._backends.protocol import Lowered
 from jsegment._backends.spec import BY_COLUMN, Factor, Op, Operands, Shapes, Slot, Spec
 from jsegment._backends.xla_scatter import Groups, align
-from jsegment._dtypes import INT32_MAX, accumulator, x64_enabled
+from jsegment._dtypes import INT32_MAX, accumulator, is_inexact, x64_enabled
 
 
 def load() -> str:
@@ -27,10 +27,28 @@ def lower(
     ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, shapes: Shapes
 ) -> Lowered:
     def function(*arrays: Array) -> Array:
-        return evaluate(spec, Operands.named(shapes.present(), arrays))
+        operands = Operands.named(shapes.present(), arrays)
+        on_cpu = tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
+        return evaluate(spec, _held_if_compared(spec, operands) if on_cpu else operands)
 
     with jax.enable_x64(spec.wide_totals or x64_enabled()):
         return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
+
+
+def _held_if_compared(spec: Spec, operands: Operands[Array]) -> Operands[Array]:
+    """Has XLA write out what several calls must agree on, as it would for a kernel.
+
+    On CPU, JAX 0.12 rounds a caller's `a × b + c` once in some loops, and twice in others.
+    """
+    roles = ["probe", "probe_weights", "center", "offset"]
+    if spec.op in (Op.max, Op.min):
+        roles += ["table", "weights"]
+    given = operands.present()
+    if operands.center is not None:
+        # It may be one of the rows, and JAX 0.10 fuses past a barrier.
+        given["center"] = as_stored(operands.center)
+    held = {role: given[role] for role in roles if role in given and is_inexact(given[role].dtype)}
+    return Operands(**given | {role: lax.optimization_barrier(x) for role, x in held.items()})
 
 
 def each_example(
@@ -62,7 +80,8 @@ def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
     if spec.op is Op.rank and operands.probe is not None and operands.center is not None:
         return xla_ranks.ranked(operands.probe, jnp.where(live, ids, INT32_MAX), operands.center)
     if spec.op is Op.top:
-        return xla_ranks.top(operands.probe, jnp.where(live, ids, INT32_MAX), spec)
+        probe = None if operands.probe is None else as_stored(operands.probe)
+        return xla_ranks.top(probe, jnp.where(live, ids, INT32_MAX), spec)
     terms = _terms(spec, operands, ids, rows)
     mask = operands.mask
     # A scatter drops what is outside its own range. Given `live`, XLA would hold that in memory.
@@ -108,8 +127,40 @@ def narrow(ids: Array) -> Array:
     return ids.astype(np.int32)
 
 
+def as_stored(x: Array) -> Array:
+    """The same numbers, rounded to their dtype as if they had been read from memory.
+
+    XLA computes a value anew for each use. In one it may fuse the product behind it into a
+    subtraction, or skip its rounding to half precision, so that a row differs from itself. It does
+    neither across a choice between bits, which unlike a barrier holds no array.
+    """
+    if jnp.iscomplexobj(x):
+        return lax.complex(as_stored(x.real), as_stored(x.imag))
+    if not is_inexact(x.dtype):
+        return x
+    bits = np.dtype(f"uint{jnp.finfo(x.dtype).bits}")
+    return jnp.where(jnp.isnan(x), np.array(np.nan, x.dtype).view(bits), x.view(bits)).view(x.dtype)
+
+
+def compared(rows: Array, weights: Array | None, dtype: np.dtype) -> Array:
+    """Weighted rows that are the same wherever they are computed, and in the kernels."""
+    if weights is None:
+        return as_stored(rows).astype(dtype)
+    if _is_half(weights):  # Given `as_stored`, a GPU would write them out before it repeats them.
+        exponent, fraction = jnp.finfo(np.float32).nexp, jnp.finfo(weights.dtype).nmant
+        weights = lax.reduce_precision(weights.astype(np.float32), exponent, fraction)
+    return as_stored(_weigh((as_stored(rows) if _is_half(rows) else rows).astype(dtype), weights))
+
+
+def _is_half(x: Array) -> bool:
+    return x.dtype != accumulator(x.dtype)
+
+
 def _take(values: Array, rows: Array | None) -> Array:
-    values = values.astype(accumulator(values.dtype))
+    return _gather(values.astype(accumulator(values.dtype)), rows)
+
+
+def _gather(values: Array, rows: Array | None) -> Array:
     if rows is None:
         return values
     if values.shape[0] == 0:
@@ -121,8 +172,17 @@ def _weigh(values: Array, weights: Array | None) -> Array:
     return values if weights is None else values * align(weights.astype(values.dtype), values)
 
 
+def _is_extreme_of_halves(spec: Spec, operands: Operands[Array]) -> bool:
+    """Rows are later compared with it. Wider floats meet no addition on the way to it."""
+    given = (x for x in (operands.table, operands.weights) if x is not None)
+    plain = spec.op in (Op.max, Op.min) and operands.segments is None and operands.center is None
+    return plain and any(map(_is_half, given))
+
+
 def _terms(spec: Spec, operands: Operands[Array], ids: Array, rows: Array | None) -> Array:
     dtype = np.dtype(np.float64) if spec.wide_totals else accumulator(spec.dtype)
+    if operands.table is not None and _is_extreme_of_halves(spec, operands):
+        return compared(_gather(operands.table, rows), operands.weights, dtype)
     shape = ids.shape + spec.features(operands)
     factors = [
         _take(values, index).astype(dtype)
@@ -138,7 +198,7 @@ def _terms(spec: Spec, operands: Operands[Array], ids: Array, rows: Array | None
     position = lax.broadcasted_iota(np.int32, shape, 0)
     if operands.probe is None:  # Factor.first
         return jnp.where(position == center, terms, 0)
-    x = _weigh(_take(operands.probe, rows).astype(center.dtype), operands.probe_weights)
+    x = compared(_gather(operands.probe, rows), operands.probe_weights, center.dtype)
     if spec.factor in (Factor.tie, Factor.position):
         tied = (x == center) | jnp.isnan(x)  # A NaN has made its center NaN.
         if spec.tolerance:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsegment._backends.spec import Factor, Op, Operands, Scale, Slot, Spec
-from jsegment._backends.xla import each_example, narrow
+from jsegment._backends.xla import as_stored, compared, each_example, narrow
 from jsegment._backends.xla_scatter import align
 from jsegment._dtypes import accumulator, real_part
 from jsegment._primitive.edges import Edges, Probe, Terms
@@ -62,7 +62,7 @@ def _in_passes(
 
     center = _first_rows(edges, x, weights)
     if refined:
-        center += _rounded(offset_from(center))
+        center += as_stored(offset_from(center))
     offset = offset_from(center)
     squares = Terms(probe=Probe(Factor.square, x, center, offset, weights))
     return Moments(center, offset, edges.reduce(real_part(center.dtype), squares, scale=scale))
@@ -78,16 +78,9 @@ def _first_rows(edges: Edges, x: Array, weights: Array | None) -> Array:
     def take(array: Array, rows: Array = first) -> Array:
         return array.at[rows].get(mode="clip", wrap_negative_indices=False)
 
-    rows = take(x, first if edges.indices is None else narrow(take(edges.indices))).astype(wide)
-    if weights is not None:
-        rows *= align(take(weights).astype(wide), rows)
+    rows = take(x, first if edges.indices is None else narrow(take(edges.indices)))
+    if weights is not None or rows.dtype != wide:
+        rows = compared(rows, None if weights is None else take(weights), wide)
+    # On a GPU this choice rounds plain rows, for which `as_stored` would cost a pass.
     rows = jnp.where(align(first >= 0, rows), rows, 0)
     return rows if edges.axis_name is None else lax.psum(rows, edges.axis_name)
-
-
-def _rounded(x: Array) -> Array:
-    """Clears the last bit. XLA computes a value anew for each use, and could otherwise fuse the
-    product behind it into a sum in one of them, and round it in another."""
-    if jnp.iscomplexobj(x):
-        return lax.complex(_rounded(x.real), _rounded(x.imag))
-    return (x.view(f"int{8 * x.dtype.itemsize}") & -2).view(x.dtype)
