@@ -8,7 +8,7 @@ namespace jsegment {
 
 // Raise it, and LAYOUT_VERSION in jsegment/_backends/native.py, with any change to the enums, to
 // Spec or to what the libraries export.
-constexpr int64_t kLayoutVersion = 4;
+constexpr int64_t kLayoutVersion = 5;
 
 enum class Type : int32_t { kF32, kF64, kBF16, kF16, kS32, kS64, kS8, kS16, kU8, kU16, kU32, kU64 };
 enum class Slot : int32_t { kTable, kWeights, kSegments };
@@ -58,7 +58,7 @@ struct Array {
 struct Spec {
   int64_t version;
   int64_t roles;  // Bit r is set if the operand with Role r is passed.
-  int64_t slot, op, scale, factor, reverse, exclusive;
+  int64_t slot, op, scale, factor, reverse, exclusive, shrinks;
   int64_t batch_rank, edges, table_rows, num_segments, width, heads, depth;
 };
 
@@ -71,6 +71,7 @@ struct Job {
   Factor factor;
   bool reverse, exclusive;
   double tolerance;
+  bool shrinks;  // Whether the tolerance is multiplied by min(1, |center|).
   int64_t edges, table_rows, num_segments;
   int64_t depth;          // Rows of the result for each segment, with Op::kTop.
   int64_t column, width;  // The columns in hand. Arrays other than weights start at `column`.

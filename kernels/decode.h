@@ -42,7 +42,7 @@ inline Spec decode_spec(ffi::Span<const int64_t> fields) {
   };
   require(up_to(spec.slot, Slot::kSegments) && up_to(spec.op, Op::kTop) &&
               up_to(spec.scale, Scale::kRms) && up_to(spec.factor, Factor::kExp) &&
-              up_to(spec.reverse, 1) && up_to(spec.exclusive, 1),
+              up_to(spec.reverse, 1) && up_to(spec.exclusive, 1) && up_to(spec.shrinks, 1),
           "an option out of range");
   require(spec.batch_rank >= 0 && spec.edges > 0 && spec.width > 0 && spec.table_rows >= 0 &&
               spec.num_segments >= 0 && up_to(spec.depth, INT32_MAX),
@@ -97,6 +97,7 @@ inline Call decode(const ffi::RemainingArgs& operands, size_t begin, size_t end,
   job.reverse = spec.reverse;
   job.exclusive = spec.exclusive;
   job.tolerance = tolerance;
+  job.shrinks = spec.shrinks;
   job.edges = spec.edges;
   job.table_rows = spec.table_rows;
   job.num_segments = spec.num_segments;

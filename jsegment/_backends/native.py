@@ -10,7 +10,7 @@ import numpy as np
 from jsegment._backends.protocol import UnavailableError
 from jsegment._backends.spec import Shapes, Spec
 
-LAYOUT_VERSION = 4  # kLayoutVersion in kernels/call.h.
+LAYOUT_VERSION = 5  # kLayoutVersion in kernels/call.h.
 
 
 def load_library(name: str) -> ctypes.CDLL:
@@ -40,7 +40,15 @@ def load_library(name: str) -> ctypes.CDLL:
 def attributes(spec: Spec, operands: Shapes) -> dict[str, np.ndarray | np.float64]:
     """The call's attributes, laid out as `Spec` in kernels/call.h."""
     roles = sum(1 << role for role, value in enumerate(operands) if value is not None)
-    kinds = (spec.slot, spec.op, spec.scale, spec.factor, spec.reverse, spec.exclusive)
+    kinds = (
+        spec.slot,
+        spec.op,
+        spec.scale,
+        spec.factor,
+        spec.reverse,
+        spec.exclusive,
+        spec.shrinks,
+    )
     sizes = (spec.batch_rank, spec.edges(operands), spec.table_rows, spec.num_segments)
     columns = (math.prod(spec.features(operands)), spec.heads(operands))
     return {

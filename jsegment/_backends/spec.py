@@ -126,6 +126,7 @@ class Spec:
     scale: Scale = Scale.none
     factor: Factor = Factor.none
     tolerance: float = 0.0
+    shrinks: bool = False  # Whether the tolerance is multiplied by min(1, |c|).
     reverse: bool = False
     exclusive: bool = False
     refined: bool = False  # Whether moments need their mean to the last bit.

@@ -202,7 +202,9 @@ def _terms(spec: Spec, operands: Operands[Array], ids: Array, rows: Array | None
     if spec.factor in (Factor.tie, Factor.position):
         tied = (x == center) | jnp.isnan(x)  # A NaN has made its center NaN.
         if spec.tolerance:
-            tied |= jnp.abs(x - center) <= spec.tolerance
+            limit = spec.tolerance * (jnp.minimum(jnp.abs(center), 1) if spec.shrinks else 1)
+            # A subnormal difference may be read as zero, which a limit of zero must not admit.
+            tied |= (jnp.abs(x - center) <= limit) & (limit > 0)
         if spec.factor is Factor.tie:
             return jnp.where(tied, terms, 0)
         return jnp.where(tied, position, INT32_MAX)

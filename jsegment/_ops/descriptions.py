@@ -56,8 +56,9 @@ class Reduction:
 
     def with_ties(self, rule: TieRule, atol: float | None) -> "Reduction":
         one_of(rule, "ties", ("all", "split", "first"))
-        default = self.ties.tolerance if self.ties and rule == "all" else 0.0
-        ties = Ties(rule, default if atol is None else non_negative(atol, "tie_atol"))
+        if rule == "all" and atol is None:
+            return self
+        ties = Ties(rule, 0.0 if atol is None else non_negative(atol, "tie_atol"))
         return dataclasses.replace(self, ties=ties) if self.ties else self
 
     def fill(self, given: ArrayLike | None, dtype: np.dtype) -> ArrayLike | None:
@@ -80,8 +81,12 @@ def _minus_largest(dtype: np.dtype) -> ArrayLike:
     return 0 if dtype.kind in "ub" else -_largest(dtype)
 
 
+def _up_to(tolerance: float) -> Ties:
+    return Ties("all", tolerance, shrinks=True)
+
+
 def _within(tolerance: float) -> Ties:
-    return Ties("all", math.nextafter(tolerance, 0))
+    return _up_to(math.nextafter(tolerance, 0))
 
 
 SUM = Reduction(dtype=summed)
@@ -89,7 +94,8 @@ MEAN = Reduction(scale=Scale.mean, dtype=floating)
 SQRT_N = Reduction(scale=Scale.sqrt_n, dtype=floating)
 PROD = Reduction(op=Op.prod)
 # The fills and tolerances are libnd4j's. Only its sorted max ties at the tolerance itself.
-SORTED_MAX = Reduction(op=Op.max, empty=_zero, ties=Ties("all", 1e-6))
+# There they never shrink, so all small data ties.
+SORTED_MAX = Reduction(op=Op.max, empty=_zero, ties=_up_to(1e-6))
 SORTED_MIN = Reduction(op=Op.min, empty=_zero, ties=_within(1e-5))
 MAX = Reduction(op=Op.max, empty=_minus_largest, ties=_within(1e-5))
 MIN = Reduction(op=Op.min, empty=_largest, ties=_within(1e-6))

@@ -23,6 +23,7 @@ class Ties(NamedTuple):
 
     rule: TieRule | Literal["jax"]  # That is "split", but for NaN and the identity.
     tolerance: float
+    shrinks: bool = False  # Whether that is multiplied by min(1, |result|).
 
 
 def extreme(
@@ -52,7 +53,9 @@ def _extreme_jvp(
     # A weighted row must be compared with the extreme before that is rounded.
     result = _extreme(op, ties, dtype if weights is None else accumulator(dtype), *primals)
     center, rows, factors = lax.stop_gradient((result, data, weights))
-    tied = Probe(Factor.tie, rows, center, weights=factors, tolerance=ties.tolerance)
+    tied = Probe(
+        Factor.tie, rows, center, weights=factors, tolerance=ties.tolerance, shrinks=ties.shrinks
+    )
     if ties.rule == "first":
         first = edges.first(Terms(probe=tied._replace(factor=Factor.position)))
         tied = Probe(Factor.first, center=first)

@@ -218,7 +218,8 @@ def segment_max(
             `g`, as libnd4j does, which is not a true derivative. `"split"` gives each `g / ties`,
             as JAX does. `"first"` gives `g` to the first.
         tie_atol: How far from the result a row may be and still tie. `None` means 0, but for
-            `ties="all"` it is libnd4j's, which is at most 1e-5. Pass 0 if your data is that small.
+            `ties="all"` it is libnd4j's, which is at most 1e-5, times `min(1, |result|)`. A number
+            that you pass is absolute.
 
     Examples:
         >>> jsegment.segment_max([1.0, 2.0, 4.0], [0, 0, 2]).tolist()

@@ -27,6 +27,7 @@ class Probe(NamedTuple):
     offset: Array | None = None
     weights: Array | None = None
     tolerance: float = 0.0
+    shrinks: bool = False
 
 
 class Terms(NamedTuple):
@@ -129,6 +130,7 @@ class Edges:
             spec,
             factor=probe.factor,
             tolerance=probe.tolerance,
+            shrinks=probe.shrinks,
             num_segments=self.num_segments,
             table_rows=self.table_rows,
             ids_sorted=self.ids_sorted,

@@ -13,6 +13,8 @@ from jsegment._dtypes import floating, is_inexact
 from jsegment._frontend.arrays import HostOrDevice, values
 from jsegment._frontend.canonical import check_rows
 from jsegment._frontend.segments import read_ids
+from jsegment._ops import descriptions
+from jsegment._ops.extremes import Ties
 from jsegment.nd4j._inputs import array, whole_ids
 from jsegment.nd4j._integer_division import integer_mean, integer_sqrt_n
 
@@ -28,6 +30,12 @@ _OF_INTEGERS: dict[Reduction, Reduction] = {
     jsegment.segment_mean: integer_mean,
     jsegment.unsorted_segment_mean: integer_mean,
     jsegment.unsorted_segment_sqrt_n: integer_sqrt_n,
+}
+_TIES: dict[Reduction, Ties | None] = {
+    jsegment.segment_max: descriptions.SORTED_MAX.ties,
+    jsegment.segment_min: descriptions.SORTED_MIN.ties,
+    jsegment.unsorted_segment_max: descriptions.MAX.ties,
+    jsegment.unsorted_segment_min: descriptions.MIN.ties,
 }
 
 
@@ -51,6 +59,8 @@ def _in_own_dtype(op: Reduction, num_segments: int, data: Array, ids: ArrayLike)
 def _gradient(
     op: Reduction, num_segments: int, data: Array, ids: ArrayLike, grad_out: Array
 ) -> Array:
+    if ties := _TIES.get(op):  # As in libnd4j, the tolerance does not shrink with the result.
+        op = functools.partial(op, tie_atol=ties.tolerance)
     _, pull_back = jax.vjp(lambda x: op(x, ids, num_segments, validate=False), data)
     return pull_back(grad_out)[0]
 

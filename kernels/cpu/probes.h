@@ -10,21 +10,42 @@
 
 namespace jsegment {
 
-// Both are symmetric, and take scalars or vectors.
+// These take scalars or vectors.
 template <class V>
 JSEGMENT_INLINE auto are_equal(V a, V b) {
   return (a == b) | ((a != a) & (b != b));
 }
 
-// For no tolerance, pass a negative one: a subnormal difference would be read as zero.
-template <class V, class P>
-JSEGMENT_INLINE auto are_close(V a, V b, P tolerance) {
+template <class V>
+JSEGMENT_INLINE V magnitude(V a) {
   if constexpr (std::is_arithmetic_v<V>) {
-    return are_equal(a, b) | (std::abs(a - b) <= tolerance);
+    return std::abs(a);
   } else {
-    return are_equal(a, b) | ((V)((decltype(a < b))(a - b) & INT32_MAX) <= tolerance);
+    return (V)((decltype(a < a))a & INT32_MAX);
   }
 }
+
+// How far from its center a probe may be, and still tie.
+template <class P>
+class Tolerance {
+ public:
+  Tolerance() = default;
+  explicit Tolerance(const Job& job) : most_(job.tolerance), full_from_(job.shrinks ? 1 : 0) {}
+
+  explicit operator bool() const { return most_ > 0; }
+
+  template <class V>
+  JSEGMENT_INLINE auto admits(V x, V center) const {
+    const V size = magnitude(center);
+    const V limit = most_ * (size < full_from_ ? size : splat<V>(P{1}));
+    // A subnormal difference is read as zero, which a limit of zero must not admit.
+    return are_equal(x, center) | ((magnitude(x - center) <= limit) & (limit > 0));
+  }
+
+ private:
+  P most_ = 0;
+  P full_from_ = 0;  // It shrinks with a center that is smaller than this.
+};
 
 // What an edge adds, given the row that the sweep reads for it.
 enum class Probing {
@@ -72,16 +93,20 @@ struct Probes {
   Probing kind = Probing::kNone;
   const float* of_groups[2] = {};
   const float* gathered[2] = {};  // Read at the same place as the rows.
-  float tolerance = 0;
+  Tolerance<float> tolerance;
   bool squares = false;
+  bool by_ids = true;  // Whether the centers are those of the groups, and not gathered.
 
   Probes() = default;
   explicit Probes(const Job& job)
-      : kind(probing(job)), tolerance(job.tolerance), squares(job.factor == Factor::kSquare) {
-    const auto of_segments = job.by_ids() ? of_groups : gathered;
+      : kind(probing(job)),
+        tolerance(job),
+        squares(job.factor == Factor::kSquare),
+        by_ids(job.by_ids()) {
+    const auto of_segments = by_ids ? of_groups : gathered;
     of_segments[0] = job[kCenter].as<float>();
     of_segments[1] = job[kOffset].as<float>();
-    (job.by_ids() ? gathered : of_groups)[0] = job[kProbe].as<float>();
+    (by_ids ? gathered : of_groups)[0] = job[kProbe].as<float>();
   }
 
   explicit operator bool() const { return kind != Probing::kNone; }
@@ -136,8 +161,11 @@ class ProbedTile {
     } else if constexpr (kKind == Probing::kDeviation) {
       if (!probes_.squares) return body(deviation);
       body([&](int64_t c) JSEGMENT_LAMBDA { return deviation(c) * deviation(c); });
-    } else if (const float tolerance = probes_.tolerance; tolerance > 0) {
-      where([=](V a, V b) JSEGMENT_LAMBDA { return are_close(a, b, tolerance); });
+    } else if (probes_.tolerance) {
+      const bool by_ids = kKind == Probing::kCount || probes_.by_ids;
+      where([&](V other, V own) JSEGMENT_LAMBDA {
+        return probes_.tolerance.admits(by_ids ? other : own, by_ids ? own : other);
+      });
     } else {
       where([](V a, V b) JSEGMENT_LAMBDA { return are_equal(a, b); });
     }

@@ -176,10 +176,10 @@ class Steps {
   template <class P, class A>
   View<A> where_tied(View<A> value, A otherwise, A* to) const {
     Buffer<P> probes, centers;
-    const P tolerance = job_.tolerance > 0 ? job_.tolerance : -1;
+    const Tolerance<P> tolerance(job_);
     const auto pick = [=](P x, P center, A kept) {
       if constexpr (std::is_floating_point_v<P>) {
-        return are_close(x, center, tolerance) ? kept : otherwise;
+        return tolerance.admits(x, center) ? kept : otherwise;
       } else {
         return x == center ? kept : otherwise;
       }

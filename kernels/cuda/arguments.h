@@ -73,6 +73,7 @@ struct Arguments {
   int32_t batch_roles[kMostBatchAxes];  // Bit r is set unless Role r broadcasts along the axis.
   uint32_t edges, table_rows, num_segments, groups;
   uint32_t width, head_width, heads;
+  bool shrinks;
   double tolerance;
 
   // The rest is for Form::kReduce.

@@ -33,6 +33,7 @@ inline Arguments arguments_of(const Call& call) {
   arguments.width = job.width;
   arguments.head_width = job.head_width;
   arguments.heads = job.width / job.head_width;
+  arguments.shrinks = job.shrinks;
   arguments.tolerance = job.tolerance;
   return arguments;
 }

@@ -115,7 +115,9 @@ class Terms {
 
   JSEGMENT_DEVICE bool ties(Probe x, Probe center) const {
     if (kProbeType == Type::kS32) return x == center;
-    const Probe gap = x - center, tolerance = example_.call.tolerance;
+    const Probe gap = x - center, size = center < 0 ? -center : center;
+    Probe tolerance = example_.call.tolerance;
+    if (example_.call.shrinks && size < 1) tolerance *= size;
     return (x == center) | ((x != x) & (center != center)) |
            ((tolerance > 0) & (gap <= tolerance) & (-gap <= tolerance));
   }

@@ -132,7 +132,8 @@ def test_a_library_without_a_version_is_refused(monkeypatch):
 def sum_directly(*, ids=(6,), table=(6, 4), out=(3, 4), ids_dtype=np.int32, **changes):
     """Calls the handler, with some of its shapes or of the fields of its `Spec` changed."""
     fields = {"version": native.LAYOUT_VERSION, "roles": 0b10001, "slot": 2, "op": 0, "scale": 0}
-    fields |= {"factor": 0, "reverse": 0, "exclusive": 0, "batch_rank": 0, "edges": 6}
+    fields |= {"factor": 0, "reverse": 0, "exclusive": 0, "shrinks": 0}
+    fields |= {"batch_rank": 0, "edges": 6}
     fields |= {"table_rows": 0, "num_segments": 3, "width": 4, "heads": 1, "depth": 0}
     call = jax.ffi.ffi_call(cpu.TARGET, jax.ShapeDtypeStruct(out, np.float32))
     spec = np.array(list((fields | changes).values()), np.int64)
@@ -152,6 +153,7 @@ def test_a_direct_call():
         ({"slot": 3}, "option out of range"),
         ({"op": -1}, "option out of range"),
         ({"scale": 4}, "option out of range"),
+        ({"shrinks": 2}, "option out of range"),
         ({"factor": 2**32}, "option out of range"),
         ({"width": 0}, "size out of range"),
         ({"batch_rank": -1}, "size out of range"),

@@ -18,6 +18,7 @@ def tied(table, indices, ids, tolerance):
     with np.errstate(invalid="ignore"):
         np.maximum.at(largest, ids[live], rows)
         center = largest[ids[live]]
+        tolerance = 1e-5 * np.minimum(np.abs(center), 1) if tolerance is None else tolerance
         near = (np.abs(rows - center) <= tolerance) | (rows == center)
     return near | (np.isnan(rows) & np.isnan(center)), indices[live], ids[live]
 
@@ -40,6 +41,10 @@ def check_ties(widths, indices, ids, ties, tolerance):
 
     def draw(n):
         table = 7 * integers(ROWS, n) + integers(ROWS, n, seed=3)
+        if tolerance is None:  # Results on either side of 1, and rows on either side of a tie.
+            table = ((1 + 3e-6 * table.astype(float)) * np.resize([1e-9, -0.5, 2, -8], n)).astype(
+                "f"
+            )
         return table, integers(ROWS, n, seed=1), integers(SEGMENTS, n, seed=2)
 
     problems = [draw(width) for width in widths]
@@ -84,10 +89,12 @@ def check_deviations(widths, indices, ids):
         assert (error <= 1e-5 * summed(np.abs(shares), rows, ROWS)).all()
 
 
-@pytest.mark.parametrize(("ties", "tolerance"), [("split", 0), ("split", 1.5), ("all", 1)])
+@pytest.mark.parametrize(
+    ("ties", "tolerance"), [("split", 0), ("split", 1.5), ("all", 1), ("all", None)]
+)
 def test_ties_in_each_count_of_vectors(ties, tolerance):
     # Either side of one vector and of kNarrow, then whole and overlapping tiles, and two panels.
-    widths = (7, 8, 15, 16, 17, 33, 50, 64, 90, 129, 530) if not tolerance else (16, 41, 130)
+    widths = (7, 8, 15, 16, 17, 33, 50, 64, 90, 129, 530) if tolerance == 0 else (16, 41, 130)
     indices, ids = random_ids(1300, ROWS, seed=1), random_ids(1300, SEGMENTS, ordered=True)
     check_ties(widths, indices, ids, ties, tolerance)
 

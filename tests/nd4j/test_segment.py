@@ -50,6 +50,25 @@ def test_transformations():
         jax.jit(jax.jacfwd(loss))(x, ids)
 
 
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("copies", [1, 1000])  # On XLA, and on the kernels.
+@pytest.mark.parametrize(
+    ("name", "tied"),
+    [
+        ("segment_max", 3),
+        ("segment_min", 4),
+        ("unsorted_segment_max", 4),
+        ("unsorted_segment_min", 2),
+    ],
+)
+def test_the_tolerances_are_absolute(name, tied, copies):
+    data = np.tile([0, 9e-7, 1e-6, 9e-6, 1e-5], copies) * (-1 if name.endswith("max") else 1)
+    ids, expected = np.zeros(len(data), int), ([1] * tied + [0] * (5 - tied)) * copies
+    bound = [1] if name.startswith("unsorted") else []
+    assert getattr(nd4j, f"{name}_bp")(data, ids, [1.0], *bound)[0].tolist() == expected
+    assert pull_back(lambda x: getattr(nd4j, name)(x, ids, 1), data, [1.0]).tolist() == expected
+
+
 def test_bp_does_not_check_the_order():
     assert nd4j.segment_sum_bp([1.0, 2], [1, 0], [3.0, 4])[0].tolist() == [4, 3]
 

@@ -105,21 +105,36 @@ def test_tie_rules(implementation, tied, ties, expected):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("result", [1e-20, -1e-8, 0.25, 1, -7, 1000])
 @pytest.mark.parametrize(
     ("name", "tied"),
     [
-        ("segment_max", 3),
+        ("segment_max", 2),
         ("segment_min", 4),
         ("unsorted_segment_max", 4),
         ("unsorted_segment_min", 2),
     ],
 )
-def test_default_tolerances(implementation, name, tied):
-    data = np.array([0, 9e-7, 1e-6, 9e-6, 1e-5]) * (-1 if name.endswith("max") else 1)
+def test_default_tolerances(implementation, name, tied, result):
+    gaps = np.array([0, 0.99e-6, 1.01e-6, 0.99e-5, 1.01e-5]) * min(1, abs(result))
+    data = result - gaps if name.endswith("max") else result + gaps
     op = functools.partial(gradient, getattr(jsegment, name), data, implementation=implementation)
     assert op().tolist() == [1] * tied + [0] * (5 - tied)
     assert op(tie_atol=0).tolist() == op(ties="split").tolist() == [1, 0, 0, 0, 0]
     assert op(ties="split", tie_atol=1).tolist() == [0.2] * 5
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("pair", [(1e-8, 2e-8), (-1e-30, 0), (1.5e-38, 2e-38), (1, np.inf)])
+def test_small_data_does_not_all_tie(implementation, dtype, pair):
+    data = np.array(pair, dtype)
+    for op, x in [(jsegment.segment_max, data), (jsegment.unsorted_segment_min, -data)]:
+        assert gradient(op, x, implementation=implementation).tolist() == [0, 1]
+
+
+def test_a_given_tolerance_does_not_shrink(implementation):
+    options = {"tie_atol": 1e-6, "implementation": implementation}
+    assert gradient(jsegment.segment_max, np.float32([1e-8, 2e-8]), **options).tolist() == [1, 1]
 
 
 def test_an_infinite_cotangent_reaches_only_the_extreme(implementation):

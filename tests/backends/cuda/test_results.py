@@ -103,6 +103,19 @@ def test_gradients(kind, ties, dtype, problem):
     assert_close(got, expected, scale=np.abs(expected))
 
 
+@pytest.mark.parametrize(("tie_atol", "expected"), [(None, [1, 1, 1]), (1e-5, [1, 3, 2])])
+def test_only_the_default_tolerance_shrinks(tie_atol, expected):
+    results = F32([-100, 1e-8, 0.5])
+    data = results - F32([[0, 0, 0], [3e-5, 1e-8, 7e-6], [1, 2e-13, 1], [7.7e-6, 0, 3e-6]])
+
+    def function(x):
+        return unsorted("max")(x, [0] * 4, 1, tie_atol=tie_atol, **NATIVE)
+
+    got = jax.jit(functools.partial(pull_back, function))(data, np.ones((1, 3), F32))
+    assert got[:3].sum(0).tolist() == expected
+    assert got[3].all()
+
+
 @pytest.mark.parametrize(
     ("op", "head_rank", "prepared", "dtype", "problem"),
     cases(
