@@ -14,7 +14,16 @@ from jaxlib.mlir import ir
 
 from jsegment._backends import xla_ranks, xla_scans, xla_scatter
 from jsegment._backends.protocol import Lowered
-from jsegment._backends.spec import BY_COLUMN, Factor, Op, Operands, Shapes, Slot, Spec
+from jsegment._backends.spec import (
+    BY_COLUMN,
+    SMOOTH_FACTORS,
+    Factor,
+    Op,
+    Operands,
+    Shapes,
+    Slot,
+    Spec,
+)
 from jsegment._backends.xla_scatter import Groups, align
 from jsegment._dtypes import INT32_MAX, accumulator, is_inexact, x64_enabled
 
@@ -146,10 +155,16 @@ def compared(rows: Array, weights: Array | None, dtype: np.dtype) -> Array:
     """Weighted rows that are the same wherever they are computed, and in the kernels."""
     if weights is None:
         return as_stored(rows).astype(dtype)
-    if _is_half(weights):  # Given `as_stored`, a GPU would write them out before it repeats them.
+    return as_stored(_widened(rows, weights, dtype))
+
+
+def _widened(rows: Array, weights: Array | None, dtype: np.dtype) -> Array:
+    """Like `compared`, for rows that are never subtracted. A GPU fuses this more readily."""
+    if weights is not None and _is_half(weights):
+        # Given `as_stored`, a GPU would write them out before it repeats them.
         exponent, fraction = jnp.finfo(np.float32).nexp, jnp.finfo(weights.dtype).nmant
         weights = lax.reduce_precision(weights.astype(np.float32), exponent, fraction)
-    return as_stored(_weigh((as_stored(rows) if _is_half(rows) else rows).astype(dtype), weights))
+    return _weigh((as_stored(rows) if _is_half(rows) else rows).astype(dtype), weights)
 
 
 def _is_half(x: Array) -> bool:
@@ -182,7 +197,7 @@ def _is_extreme_of_halves(spec: Spec, operands: Operands[Array]) -> bool:
 def _terms(spec: Spec, operands: Operands[Array], ids: Array, rows: Array | None) -> Array:
     dtype = np.dtype(np.float64) if spec.wide_totals else accumulator(spec.dtype)
     if operands.table is not None and _is_extreme_of_halves(spec, operands):
-        return compared(_gather(operands.table, rows), operands.weights, dtype)
+        return _widened(_gather(operands.table, rows), operands.weights, dtype)
     shape = ids.shape + spec.features(operands)
     factors = [
         _take(values, index).astype(dtype)
@@ -198,7 +213,8 @@ def _terms(spec: Spec, operands: Operands[Array], ids: Array, rows: Array | None
     position = lax.broadcasted_iota(np.int32, shape, 0)
     if operands.probe is None:  # Factor.first
         return jnp.where(position == center, terms, 0)
-    x = compared(_gather(operands.probe, rows), operands.probe_weights, center.dtype)
+    read = compared if spec.tolerance or spec.factor in SMOOTH_FACTORS else _widened
+    x = read(_gather(operands.probe, rows), operands.probe_weights, center.dtype)
     if spec.factor in (Factor.tie, Factor.position):
         tied = (x == center) | jnp.isnan(x)  # A NaN has made its center NaN.
         if spec.tolerance:
