@@ -5,7 +5,6 @@ from jsegment._frontend.segments import Segments
 from jsegment._ops.attention import gather_dot, segment_attention
 from jsegment._ops.gather import gather_reduce
 from jsegment._ops.matmul import segment_matmul
-from jsegment._ops.messages import edge_map, edge_reduce
 from jsegment._ops.moments import segment_normalize, segment_std, segment_var
 from jsegment._ops.ranks import segment_argmax, segment_argmin, segment_median, segment_quantile
 from jsegment._ops.reductions import (
@@ -27,6 +26,7 @@ from jsegment._ops.selection import segment_from_dense, segment_to_dense, segmen
 from jsegment._ops.softmax import segment_log_softmax, segment_logsumexp, segment_softmax
 from jsegment._programs.accelerate import accelerate
 from jsegment._programs.explain import explain
+from jsegment._programs.layers import edge_map, edge_reduce
 
 __version__ = "0.1.0"
 

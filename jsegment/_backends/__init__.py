@@ -4,10 +4,16 @@ import functools
 import warnings
 from typing import Any
 
-import jax
-
 from jsegment._backends import cpu, cuda, xla, xla_flags
-from jsegment._backends.choice import Choice, Platform, Route, choose, choose_product
+from jsegment._backends.choice import (
+    CUDA_OFF,
+    EXPORTED,
+    Choice,
+    Platform,
+    Route,
+    choose,
+    choose_product,
+)
 from jsegment._backends.products import Product
 from jsegment._backends.protocol import Backend, UnavailableError
 from jsegment._backends.spec import Shapes, Spec
@@ -45,17 +51,25 @@ def platform_name(device: Any) -> str:
     return "cuda" if "cuda" in repr(device).lower() else device.platform
 
 
-def serves_default_device() -> bool:
-    """Whether the default may take kernels where arrays go unless they are placed."""
-    device = jax.default_device.value
-    device = device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
-    name = platform_name(device)
+def memory_of_device(device: Any) -> int | None:
+    stats = device.memory_stats() if hasattr(device, "memory_stats") else None
+    return (stats or {}).get("bytes_limit")
+
+
+def why_no_kernels(platform: Platform) -> str | None:
+    """The reason, if the default takes no kernel on this platform whatever the call."""
+    if platform.name not in ("cpu", "cuda"):
+        return "there are kernels only for cpu and cuda"
+    if platform.exporting:
+        return EXPORTED
+    if platform.name == "cuda" and not cuda.enabled():
+        return CUDA_OFF
     try:
-        offered = name == "cpu" or (name == "cuda" and cuda.enabled())
-        return offered and bool(BACKENDS[Route[name]].load())
+        BACKENDS[Route[platform.name]].load()
     except UnavailableError as error:
         _warn_once(str(error))
-        return False
+        return str(error)
+    return None
 
 
 @functools.cache

@@ -42,10 +42,24 @@ _WIDEST_EDGE_ROW = 4
 
 # A block of edges has this many elements in its widest array. On CPU, its few arrays then stay in
 # the cache. Elsewhere it must fill the device for far longer than a launch, which is reasoned and
-# not measured. Up to _BLOCKS_IN_ONE blocks, the memory is not worth computing `fn` twice.
+# not measured. Up to _BLOCKS_IN_ONE blocks, the memory is not worth computing anything twice.
 _BLOCK_ELEMENTS, _DEVICE_BLOCK_ELEMENTS, _BLOCKS_IN_ONE = 2**19, 2**24, 4
-# A block costs a pass over the segments, so it has an edge for every so many of them.
-_SEGMENTS_PER_EDGE = 4
+# Unless many layers together hold more than this, which glibc would map anew at every step.
+_REUSED_BYTES = 2**25
+_SHORTEST_BLOCK = 16  # However low `max_edge_bytes` is.
+# A block costs a pass over the totals that it adds to, so it has an element for every so many.
+_TOTALS_PER_ELEMENT = 4
+# Rows of up to so many bytes gain no speed from blocks. Where memory is short, only scalars stay.
+_NARROW_ROW, _SCALAR_ROW = 32, 4
+_COLUMNS_PER_WEIGHT = 8  # A wider factor is still a weight, with one for each head.
+# The flops that are worth repeating to hold a byte less: for speed, and where memory is short.
+_PRICE, _SHORT_PRICE = 128, 1024
+# By default, blocks start at this part of a device's memory, or else at so many bytes.
+_PARTS_OF_MEMORY, _UNKNOWN_MEMORY_BYTES = 4, 2**32
+# On CPU, a product does this many flops while an element is gathered or scattered.
+_FLOPS_PER_ELEMENT = 64
+# A product moves from the edges to the nodes if the edges are so many times more.
+_EDGES_PER_NODE = 2
 
 # `accelerate` must add its sum to what a scatter starts from, where XLA works in place. That pass
 # costs little beside a scatter of this many times as many rows.
@@ -57,7 +71,8 @@ XLA_STEPS = frozenset({Op.others})
 _SCANS = (Op.cumsum, Op.others, Op.rank, Op.top)
 _FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16, np.float16)))
 _INLINED = (np.dtype(np.float32), INT32)
-_EXPORTED = "an exported module must run without jsegment"
+EXPORTED = "an exported module must run without jsegment"
+CUDA_OFF = "the CUDA kernels are off unless JSEGMENT_CUDA=1"
 _SPLIT = "jit splits it over devices, and would gather the rows for a kernel"
 
 
@@ -104,12 +119,112 @@ def choose(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:
     return Choice(route, reason, spec)
 
 
-def block_edges(platform: str, edges: int, width: int, segments: int) -> int:
-    """How many edges `edge_map` takes at once, if the widest rows in its function are these."""
-    size = max((_BLOCK_ELEMENTS if platform == "cpu" else _DEVICE_BLOCK_ELEMENTS) // width, 1)
-    if edges <= _BLOCKS_IN_ONE * size:
-        return edges
-    return min(max(size, min(segments // _SEGMENTS_PER_EDGE, edges // _BLOCKS_IN_ONE**2)), edges)
+class Limits(NamedTuple):
+    """What the caller of `accelerate`, `edge_map` or `edge_reduce` asked for."""
+
+    max_edge_bytes: int | None = None
+    block_size: int | None = None
+    wants_blocks: bool = False  # On every platform, whenever there are many.
+    implementation: str | None = None
+
+
+class Widths(NamedTuple):
+    """What is held for all the edges in any case."""
+
+    narrow: int  # Rows of up to so many bytes.
+    short: int  # Up to so many rows.
+
+
+class Policy(NamedTuple):
+    """How a program is rewritten for one platform."""
+
+    on_cpu: bool
+    no_kernels: str | None  # Why there are none.
+    limit: int | None  # The bytes past which blocks are used. `None` uses them for speed.
+    block_size: int | None
+    widths: Widths
+    price: int
+
+
+class Load(NamedTuple):
+    """The sizes of a region."""
+
+    length: int
+    widest: int  # The elements of its largest array.
+    totals: int  # The elements that each block would pass over, to add to them.
+    held: int  # The bytes that blocks would save.
+    peak: int  # The bytes of per-edge values that the whole program would hold at once.
+
+
+def policy(
+    limits: Limits, platform: Platform, memory: int | None, no_kernels: str | None
+) -> Policy:
+    limit, on_cpu = limits.max_edge_bytes, platform.name == "cpu"
+    # XLA cannot split a loop over devices, so there it is the last resort too.
+    if limit is None and not limits.wants_blocks and (platform.devices > 1 or not on_cpu):
+        limit = memory // _PARTS_OF_MEMORY if memory else _UNKNOWN_MEMORY_BYTES
+    for_speed = limit is None and limits.block_size is None
+    return Policy(
+        on_cpu=on_cpu,
+        no_kernels=no_kernels,
+        limit=limit and limit * platform.devices,
+        block_size=limits.block_size,
+        widths=Widths(_NARROW_ROW, _SHORT) if for_speed else widths_to_repeat(limits),
+        price=price(limit),
+    )
+
+
+def widths_to_repeat(limits: Limits) -> Widths:
+    """What a gradient never computes again."""
+    return Widths(0, 1) if limits.block_size else Widths(_SCALAR_ROW, _SHORT)
+
+
+def price(limit: int | None) -> int:
+    return _PRICE if limit is None else _SHORT_PRICE
+
+
+def is_large(elements: int, limits: Limits, on_cpu: bool = True, peak: int = 0) -> bool:
+    """Whether a region might run in blocks, by its largest array and the bytes of all regions."""
+    block = _BLOCK_ELEMENTS if on_cpu else _DEVICE_BLOCK_ELEMENTS
+    given = limits.block_size is not None or limits.max_edge_bytes is not None
+    many = on_cpu and peak > _REUSED_BYTES
+    return given or elements > block * (1 if many else _BLOCKS_IN_ONE)
+
+
+def block_length(load: Load, policy: Policy) -> int | None:
+    """How much of a region's length a block takes, or `None` for all of it at once."""
+    elements = _BLOCK_ELEMENTS if policy.on_cpu else _DEVICE_BLOCK_ELEMENTS
+    elements = max(
+        elements, min(load.totals // _TOTALS_PER_ELEMENT, load.widest // _BLOCKS_IN_ONE**2)
+    )
+    size = max(load.length * elements // load.widest, 1)
+    if policy.block_size is not None:
+        size = policy.block_size
+    elif policy.limit is None:
+        size = size if is_large(load.widest, Limits(), policy.on_cpu, load.peak) else load.length
+    elif load.peak > policy.limit:
+        size = min(size, max(load.length * policy.limit // load.peak, _SHORTEST_BLOCK))
+    else:
+        size = load.length
+    return size if load.held and size < load.length else None
+
+
+def is_long(rows: int) -> bool:
+    return rows > _SHORT
+
+
+def is_weight(elements: int, row: int, dtype: np.dtype) -> bool:
+    """Whether a factor of a row is small enough to be held for a kernel."""
+    return elements * dtype.itemsize <= _NARROW_ROW or elements * _COLUMNS_PER_WEIGHT <= row
+
+
+def repeats_rows(edges: int, nodes: int) -> bool:
+    return edges >= _EDGES_PER_NODE * nodes
+
+
+def saved_by_moving(flops: int, policy: Policy) -> int:
+    """What it is worth, in elements held, to spare the edges a product. A GPU counts only bytes."""
+    return 1 + (flops // _FLOPS_PER_ELEMENT if policy.on_cpu else 0)
 
 
 def is_small(shape: tuple[int, ...], axis: int) -> bool:
@@ -142,7 +257,7 @@ def choose_product(product: Product, platform: Platform) -> tuple[Route, str]:
         return Route.xla, asked
     if product.implementation == "native":
         return (Route.refused, missing) if missing else (Route.cpu, asked)
-    if reason := missing or (platform.exporting and _EXPORTED) or (platform.devices > 1 and _SPLIT):
+    if reason := missing or (platform.exporting and EXPORTED) or (platform.devices > 1 and _SPLIT):
         return Route.xla, reason
     return Route.cpu, "they multiply the rows where they lie"
 
@@ -152,7 +267,7 @@ def _route(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str]:
     if spec.implementation == "xla":
         return Route.xla, asked
     if spec.implementation is None and platform.exporting:
-        return Route.xla, _EXPORTED
+        return Route.xla, EXPORTED
     if missing := _missing_kernel(spec, shapes, platform):
         return Route.xla if spec.implementation is None else Route.refused, missing
     if platform.name == "cuda" and spec.op in XLA_STEPS:
@@ -201,7 +316,7 @@ def _is_few(spec: Spec, shapes: Shapes) -> bool:
 def _on_cuda(spec: Spec, shapes: Shapes, platform: Platform) -> tuple[Route, str]:
     edges = spec.examples(shapes) * spec.edges(shapes)
     if not platform.enabled:
-        return Route.xla, "the CUDA kernels are off unless JSEGMENT_CUDA=1"
+        return Route.xla, CUDA_OFF
     if (platform.repeatable or spec.repeatable) and spec.races(shapes):
         return Route.xla, "a kernel would have to sort the ids to repeat its bits"
     if edges < _FEWEST_EDGES or edges * math.prod(spec.features(shapes)) < _FEWEST_TERMS:

@@ -23,7 +23,8 @@ def load_library(name: str) -> ctypes.CDLL:
         raise UnavailableError("jsegment is not installed, so its kernels were not built") from None
     if not os.path.exists(str(path)):
         raise UnavailableError(
-            "the kernels were not built; install jsegment again with a C++ compiler on the PATH"
+            "the kernels were not built; install jsegment again with a C++ compiler on the PATH, "
+            "at least GCC 11 or Clang 10"
         )
     try:
         library = ctypes.CDLL(str(path))

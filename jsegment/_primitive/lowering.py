@@ -11,7 +11,7 @@ from jax import Array
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
-from jsegment._backends import BACKENDS, decide
+from jsegment._backends import BACKENDS, decide, memory_of_device
 from jsegment._backends.choice import Platform, Route
 from jsegment._backends.protocol import Lowered
 from jsegment._backends.spec import Operands, Roles, Shapes, Spec
@@ -54,6 +54,14 @@ def lower(
 def platform_of(name: str, ctx: mlir.LoweringRuleContext) -> Platform:
     module, meshed = ctx.module_context, partitioning.mesh_of(ctx) is not None
     return Platform(name, _devices(module), module.lowering_parameters.for_export, meshed)
+
+
+def memory_of(ctx: mlir.LoweringRuleContext) -> int | None:
+    """The bytes of a device that the program is for, if one is at hand and says."""
+    module = ctx.module_context
+    if module.lowering_parameters.for_export or module.backend is None:
+        return None
+    return memory_of_device(next(iter(module.backend.local_devices()), None))
 
 
 def refusal(ctx: mlir.LoweringRuleContext, reason: str) -> NotImplementedError:

@@ -1,6 +1,7 @@
 """Reads what a program's values are made of: gathers, products, and operations on each row."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,14 +9,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.lax import GatherScatterMode
 
 from jsegment._backends.choice import worth_replacing
 from jsegment._programs import pieces
-from jsegment._programs.pieces import Index, Node, Rows, Shape, call
+from jsegment._programs.jaxprs import Atom, Shape, is_static, shape_of, size_of, variables
+from jsegment._programs.pieces import Index, Node, Rows, call
 
-Atom = Any  # A `Var` or a `Literal`, whose abstract value is an array's.
 # Products of these may be taken in another order. float16 would overflow in other places.
 REARRANGED = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))
 TAKEN = (*REARRANGED, np.dtype(np.float16), np.dtype(np.int32))  # By the kernels.
@@ -40,14 +41,6 @@ class RowOp(NamedTuple):
 
     apply: Callable[[Node], Node]
     axis: int  # Of the rows in its result.
-
-
-def shape_of(atom: Atom) -> Shape:
-    return tuple(atom.aval.shape)
-
-
-def size_of(atom: Atom) -> int:
-    return math.prod(atom.aval.shape)
 
 
 def index_of(equation: JaxprEqn, rows: Atom) -> tuple[Index, int] | None:
@@ -117,6 +110,11 @@ class Contraction(NamedTuple):
         dimensions = tuple(tuple(map(tuple, pair)) for pair in params["dimension_numbers"])
         return {"side": self.side, "dimensions": dimensions, "precision": params["precision"]}
 
+    def flops(self) -> int:
+        summed = self.equation.params["dimension_numbers"][0][self.side]
+        terms = math.prod(shape_of(self.own)[axis] for axis in summed)
+        return 2 * terms * size_of(self.equation.outvars[0])
+
     def partner(self, axis: int) -> int | None:
         """The axis of the other operand that this one is summed with."""
         summed = self.equation.params["dimension_numbers"][0]
@@ -145,23 +143,35 @@ def contractions(equation: JaxprEqn | None) -> list[Contraction]:
     atoms: list[Atom] = [*equation.invars, *equation.outvars]
     dtypes = {x.aval.dtype for x in atoms}
     plain = len(dtypes) == 1 and dtypes <= set(REARRANGED)
-    return [Contraction(equation, side) for side in (0, 1)] * plain
+    return [Contraction(equation, side) for side in (0, 1)] if plain else []
 
 
 class Forms:
-    """Knows the equation that made each variable so far."""
+    """Knows the equation that made each variable so far, and who reads those of the program."""
 
-    def __init__(self) -> None:
+    def __init__(self, jaxpr: Jaxpr) -> None:
         self._makers: dict[Var, JaxprEqn] = {}
+        self.context: object = None  # Of the equation at hand. Nothing moves out of another.
+        self.readers: dict[Var, list[JaxprEqn | None]] = defaultdict(list)
+        for equation in (*jaxpr.eqns, None):
+            for x in variables(jaxpr.outvars if equation is None else equation.invars):
+                self.readers[x].append(equation)
 
     def learn(self, equation: JaxprEqn) -> None:
         self._makers.update(dict.fromkeys(equation.outvars, equation))
+
+    def is_input(self, atom: Atom) -> bool:
+        return isinstance(atom, Literal) or atom not in self._makers
+
+    def has_one_reader(self, atom: Atom) -> bool:
+        return isinstance(atom, Literal) or len(self.readers[atom]) <= 1
 
     def maker(self, atom: Atom, *names: str) -> JaxprEqn | None:
         equation = None if isinstance(atom, Literal) else self._makers.get(atom)
         if equation is None or (names and equation.primitive.name not in names):
             return None
-        return equation if is_static([*equation.invars, *equation.outvars]) else None
+        plain = equation.ctx == self.context and is_static([*equation.invars, *equation.outvars])
+        return equation if plain else None
 
     def is_all(self, atom: Atom, value: object) -> bool:
         while equation := self.maker(atom, "broadcast_in_dim", "pvary"):
@@ -243,13 +253,3 @@ _ROW_OPS = (
     "squeeze",
     "transpose",
 )
-
-
-def is_static(atoms: list[Atom]) -> bool:
-    """Whether these are arrays with sizes that are known and not 0, and no explicit sharding."""
-    return all(
-        hasattr(x.aval, "sharding")
-        and all(isinstance(size, int) and size > 0 for size in x.aval.shape)
-        and not any(x.aval.sharding.spec.partitions)
-        for x in atoms
-    )

@@ -23,10 +23,10 @@ from jsegment._dtypes import accumulator
 from jsegment._ops.gather import Gathered
 from jsegment._ops.verbatim import bounded, reduction
 from jsegment._primitive.edges import Edges
+from jsegment._programs.jaxprs import Shape
 from jsegment._pytree import pytree, static
 
 Node = Any  # A variable or a `Call` while a program is matched, and an array once that runs.
-Shape = tuple[int, ...]
 Dimensions = tuple[tuple[Shape, Shape], tuple[Shape, Shape]]  # As in `lax.dot_general`.
 
 
@@ -86,40 +86,34 @@ def _each(axes: int, function: Callable[..., Array], *arrays: Array | None) -> A
     return jax.vmap(inner, mapped, axis_size=size)(*given)
 
 
-def _extended(rows: Rows, table: Array, index: Array) -> tuple[Array, Array]:
-    """The table with a row for what the gather finds out of range, and indices that stay in it."""
-    size, index, mode = len(table), narrow(index), rows.index.mode
-    if mode is GatherScatterMode.CLIP:
-        return table, jnp.clip(index, 0, size - 1)
-    if mode is GatherScatterMode.FILL_OR_DROP:
-        extra = jnp.full_like(table, rows.fill or 0, shape=(1, *table.shape[1:]))
-        return jnp.concatenate([table, extra]), jnp.where((index < 0) | (index > size), size, index)
-    # These have the values of the last and the first row, but pass no gradient on to them.
-    extra = table.at[_beyond(size)].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return jnp.concatenate([table, extra]), with_ends(index, size=size)
+def with_ends(to: Index) -> Index:
+    """An index into two more rows: the first for what is negative, the last for the too high."""
+    array = call(_shifted, to.array, size=to.bound, clips=to.mode is GatherScatterMode.CLIP)
+    return Index(array, to.bound + 2, GatherScatterMode.PROMISE_IN_BOUNDS, to.batch, to.ordered)
 
 
-def _beyond(size: int) -> Array:
-    return jnp.where(lax.iota(np.int32, 2) == 0, size, -1)
-
-
-def with_ends(index: Array, *, size: int) -> Array:
-    """Sends what is too high to one more row, and what is negative to another."""
-    return jnp.where(index < 0, size + 1, jnp.minimum(narrow(index), size))
+def _shifted(index: Array, *, size: int, clips: bool) -> Array:
+    return jnp.clip(narrow(index), *((0, size - 1) if clips else (-1, size))) + 1
 
 
 def without_ends(totals: Array, *, axis: int) -> Array:
-    """Drops those two rows as the scatter would have, whose transpose clamps."""
-    kept, ends = jnp.split(totals, [totals.shape[axis] - 2], axis)
-    places = kept.at[(*[slice(None)] * axis, _beyond(kept.shape[axis]))]
-    return places.add(ends, mode="promise_in_bounds", wrap_negative_indices=False)
+    return lax.slice_in_dim(totals, 1, -1, axis=axis)
 
 
-def _readable(rows: Rows, table: Array, index: Array) -> tuple[Array, Array]:
-    """A table and indices that give the gather's rows, where the primitive clamps."""
+def _with_ends(rows: Rows, table: Array, axis: int) -> Array:
+    """The table with those two rows, which hold what the gather finds there."""
     if rows.index.mode is GatherScatterMode.FILL_OR_DROP:
-        return _extended(rows, table, index)
-    return table, bounded(index, len(table), rows.index.mode)[0]
+        widths = [(int(each == axis), int(each == axis), 0) for each in range(table.ndim)]
+        return lax.pad(table, np.array(rows.fill or 0, table.dtype), widths)
+    first, last = (lax.index_in_dim(table, end, axis) for end in (0, -1))
+    return lax.concatenate([first, table, last], axis)
+
+
+def _readable(rows: Rows, table: Array, index: Array, axis: int = 0) -> tuple[Array, Array]:
+    """A table and indices that give the gather's rows, if the indices are clamped."""
+    if rows.index.mode is GatherScatterMode.FILL_OR_DROP:
+        return _with_ends(rows, table, axis), _shifted(index, size=rows.index.bound, clips=False)
+    return table, index
 
 
 def _into(to: Index, ids: Array) -> Edges:
@@ -133,22 +127,45 @@ def multiplied(*factors: Array) -> Array:
 
 
 def scattered(to: Index, rows: Rows | None, factor: Array | None, *, axis: int, op: Op) -> Array:
-    """Reduces `rows × factor` by the index. Either may be missing."""
+    """Reduces `rows × factor` by the index, on a kernel. Either may be missing."""
+
+    def result(x: Array) -> np.dtype:
+        return accumulator(x.dtype) if op is Op.sum else x.dtype
 
     def one(ids: Array, table: Array | None, index: Array | None, factor: Array | None) -> Array:
         edges = _into(to, ids)
         if rows is None or table is None or index is None:
             assert factor is not None
-            return reduction(op)(edges, factor, None, factor.dtype)
+            return reduction(op)(edges, factor, None, result(factor))
         zero = rows.index.mode is GatherScatterMode.FILL_OR_DROP and rows.fill == 0
         if not (zero and op is Op.sum and factor is None):
             table, index = _readable(rows, table, index)
             edges = replace(edges, clamped=(*edges.clamped, "indices"))
         edges = replace(edges, indices=index, table_rows=len(table))
-        return Gathered(reduction(op), factor, 1, table.dtype)(edges, table, None, table.dtype)
+        return Gathered(reduction(op), factor, 1, table.dtype)(edges, table, None, result(table))
 
     table, index = (rows.table, rows.index.at(axis)) if rows else (None, None)
     return _each(axis, one, to.at(axis), table, index, factor)
+
+
+def summed(to: Index, rows: Array, *, axis: int) -> Array:
+    """The same sum as XLA's own scatter, which may yet run in blocks."""
+
+    def one(ids: Array, rows: Array) -> Array:
+        zeros = jnp.zeros_like(rows, shape=(to.bound, *rows.shape[1:]))
+        options: Any = {"indices_are_sorted": to.ordered, "mode": to.mode}
+        return zeros.at[ids].add(rows, wrap_negative_indices=False, **options)
+
+    rows = rows.astype(accumulator(rows.dtype))
+    if to.batch:
+        return _each(axis, one, to.at(axis), rows)
+    return jnp.moveaxis(one(to.at(0), jnp.moveaxis(rows, axis, 0)), 0, axis)
+
+
+def where_reached(to: Index, x: Array, *, axis: int) -> Array:
+    """Zeros in the rows that no edge has, since 0 × inf is not 0."""
+    counts = _each(axis, lambda ids: _into(to, ids).counts(), to.at(axis))
+    return jnp.where(align(counts > 0, x), x, 0)
 
 
 def whole(rows: Rows) -> Index:
@@ -170,38 +187,28 @@ def dotted(a: Rows, b: Rows, *, axes: int) -> Array:
     return _each(a.axis, one, a.table, a.index.at(a.axis), b.table, b.index.at(a.axis))
 
 
-def gathered(rows: Rows) -> Array:
-    def one(table: Array, index: Array) -> Array:
-        mode: Any = rows.index.mode
-        return table.at[index].get(mode=mode, fill_value=rows.fill, wrap_negative_indices=False)
-
-    return _each(rows.axis, one, rows.table, rows.index.at(rows.axis))
-
-
-def _used(rows: Rows) -> tuple[Array, Edges]:
-    """An extended table, and the edges to its rows. Those with none are 0, since 0 × inf is not."""
-    table, index = _extended(rows, jnp.moveaxis(rows.table, rows.axis, 0), rows.index.at(0))
-    edges = Edges(index, len(table), clamped=("ids",), verbatim=True)
-    table = jnp.where(align(edges.counts() > 0, table), table, 0)
-    return jnp.moveaxis(table, 0, rows.axis), edges
-
-
-def contracted(a: Array, b: Array, *, side: int, dimensions: Dimensions, precision: Any) -> Array:
-    """`lax.dot_general`, with `a` as its operand number `side`."""
-    return lax.dot_general(*((b, a) if side else (a, b)), dimensions, precision)
+def contracted(
+    a: Array, b: Array, *, side: int, dimensions: Dimensions, precision: Any, wide: bool = False
+) -> Array:
+    """`lax.dot_general`, with `a` as its operand number `side`. A float32 sum stays one."""
+    dtype = max(a.dtype, b.dtype, key=lambda x: x.itemsize)
+    precision = precision if a.dtype == b.dtype else lax.Precision.HIGHEST
+    a, b = a.astype(dtype), b.astype(dtype)
+    result = accumulator(dtype) if wide else dtype
+    return lax.dot_general(*((b, a) if side else (a, b)), dimensions, precision, result)
 
 
 def projected(rows: Rows, matrix: Array, *, axis: int, **product: Any) -> Array:
     """Each gathered row times a matrix, taken before the gather. The edges end up on `axis`."""
-    table, edges = _used(rows)
-    return jnp.take(contracted(table, matrix, **product), edges.ids, axis, mode="clip")
+    table, index = _readable(rows, rows.table, rows.index.at(0), rows.axis)
+    places = contracted(table, matrix, **product).at[(*[slice(None)] * axis, index)]
+    return places.get(mode="clip", wrap_negative_indices=False)
 
 
-def correlated(rows: Rows, other: Array, *, axis: int, **product: Any) -> Array:
-    """The transpose of `projected` in its matrix. The edges are on `axis` of `other`."""
-    table, edges = _used(rows)
-    to = Index(edges.ids, edges.num_segments, GatherScatterMode.PROMISE_IN_BOUNDS)
-    return contracted(table, scattered(to, None, other, axis=axis, op=Op.sum), **product)
+def correlated(rows: Rows, to: Index, totals: Array, **product: Any) -> Array:
+    """Gathered rows times other rows, summed over the edges, from the others' totals by `to`."""
+    table = where_reached(to, _with_ends(rows, rows.table, rows.axis), axis=rows.axis)
+    return contracted(table, totals, **product)
 
 
 def reshaped(x: Array, *, tail: Shape, keeps: int) -> Array:
@@ -212,20 +219,23 @@ def sliced(x: Array, *, tail: tuple[tuple[int, int, int], ...]) -> Array:
     return x[(..., *(slice(*bounds) for bounds in tail))]
 
 
+def copied(x: Array, *, start: int, end: int, axis: int) -> Array:
+    """A slice that XLA cannot fuse into a cuBLAS call, which would then reserve 32 MB."""
+    return lax.optimization_barrier(lax.slice_in_dim(x, start, end, axis=axis))
+
+
 def padded(x: Array, *, widths: tuple[tuple[int, int, int], ...]) -> Array:
     return lax.pad(x, np.zeros((), x.dtype), widths)
 
 
 def joined(*parts: Array, axis: int) -> Array:
-    return lax.concatenate(parts, axis)
+    dtype = max((part.dtype for part in parts), key=lambda x: x.itemsize)
+    return lax.concatenate([part.astype(dtype) for part in parts], axis)
 
 
 def added(*parts: Array) -> Array:
-    return functools.reduce(operator.add, parts)
-
-
-def shaped(x: Array, *, shape: Shape, dtype: np.dtype) -> Array:
-    return jnp.broadcast_to(x.astype(dtype), shape)
+    wide = accumulator(parts[0].dtype)
+    return functools.reduce(operator.add, (part.astype(wide) for part in parts))
 
 
 def joint(shapes: Sequence[Shape]) -> int:

@@ -209,6 +209,39 @@ def test_a_forged_sort_is_refused():
         np.asarray(jsegment.segment_matmul(normal(2, 2), normal(1, 2, 2), forged))
 
 
+MIXING = {
+    "softmax": lambda x: jax.nn.softmax(x, 0),
+    "batch norm": lambda x: jnp.tanh(jax.nn.standardize(jnp.sin(x), 0)),
+    "dropout": lambda x: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape).astype(x.dtype),
+    "arange": lambda x: x * jnp.arange(len(x), dtype=x.dtype)[:, None],
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+@pytest.mark.parametrize("op", ["map", "sum", "max"])
+def test_a_function_that_mixes_rows_sees_them_all(name, op):
+    senders, receivers, calls = SENDERS % NODES, RECEIVERS % NODES, []
+
+    def fn(source, target, edge):
+        calls.append(len(source))
+        return MIXING[name](jnp.sin(source * target) @ normal(3, 3))
+
+    def ours(x):
+        function = edge_map if op == "map" else functools.partial(edge_reduce, op=op)
+        return function(fn, senders, receivers, sources=x, targets=x, block_size=8)
+
+    def plain(x):
+        rows = fn(x[senders], x[receivers], None)
+        return rows if op == "map" else getattr(jax.ops, f"segment_{op}")(rows, receivers, NODES)
+
+    got = with_gradients(ours).lower(normal(NODES, 3))
+    assert calls == [EDGES]
+    assert "stablehlo.while" in got.as_text()
+    jax.tree.map(
+        assert_close, *(f(normal(NODES, 3)) for f in (got.compile(), with_gradients(plain)))
+    )
+
+
 def test_custom_rules_keys_and_effects_in_a_block(capsys):
     doubled = jax.custom_vjp(lambda x: x)
     doubled.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
@@ -222,7 +255,7 @@ def test_custom_rules_keys_and_effects_in_a_block(capsys):
 
     assert jax.jit(jax.grad(total))(jnp.ones(2), jax.random.key(0)).tolist() == [2, 6]
     jax.effects_barrier()
-    assert "block" in capsys.readouterr().out
+    assert capsys.readouterr().out == "block\n"
 
 
 @pytest.mark.parametrize("name", ["attention", "mean in blocks", "map", "matmul"])

@@ -1,15 +1,17 @@
 """Seeded programs in plain JAX, of the forms that `accelerate` takes apart and of others."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-NODES, EDGES, HEADS, WIDTH = 9, 350, 3, 8
+NODES, EDGES, HEADS, WIDTH = 9, 351, 3, 8
 MODES = [None, "clip", "fill", "promise_in_bounds"]
 
 
 def arguments(seed):
-    """Floats, and two vectors of indices that run past both ends. No edge reads node 4."""
+    """Floats, and two vectors of indices that run past both ends. No edge has node 4."""
     rng = np.random.default_rng(seed)
     shapes = {"x": (NODES, HEADS, WIDTH), "y": (NODES, HEADS, WIDTH), "w": (EDGES, HEADS)}
     shapes |= {"a": (HEADS, WIDTH), "m": (2 * WIDTH, 2), "e": (EDGES, HEADS, WIDTH)}
@@ -50,6 +52,66 @@ MESSAGES = [
     lambda p, k, q, w: w[..., None] * p["a"],
     lambda p, k, q, w: (k * w[..., None]) @ p["m"].T.repeat(4, 0),
     lambda p, k, q, w: jnp.pad(k * w[..., None], ((0, 0), (0, 0), (1, 2))),
+]
+
+
+@jax.custom_jvp
+def _steeper(x):
+    return jnp.sin(x)
+
+
+_steeper.defjvp(lambda x, t: (_steeper(*x), 2 * jnp.cos(*x) * t[0]))
+
+
+def _square(p):
+    return p["m"].reshape(WIDTH, -1) @ p["m"].reshape(WIDTH, -1).T / 8
+
+
+def _attended(p, x, ids):
+    scores = x.sum(-1)
+    shares = jnp.exp(scores - jax.ops.segment_max(scores, ids % NODES, NODES)[ids % NODES])
+    return x * (shares / jax.ops.segment_sum(shares, ids % NODES, NODES)[ids % NODES])[..., None]
+
+
+# Each takes the rows of the edges to others of their shape.
+BY_ROW = [
+    lambda p, x, i: jnp.tanh(x @ _square(p) + p["a"]),
+    lambda p, x, i: jax.nn.standardize(x + p["a"]),
+    lambda p, x, i: jax.nn.softmax(x, 1) + jax.nn.relu(x),
+    lambda p, x, i: jnp.maximum(x, p["e"] / 3) + x.max(-1, keepdims=True),
+    lambda p, x, i: jnp.sin(x.reshape(-1, WIDTH) @ _square(p)).reshape(x.shape),
+    lambda p, x, i: jnp.einsum("hed,dc->ceh", jnp.cos(x).swapaxes(0, 1), _square(p)).transpose(
+        1, 2, 0
+    ),
+    lambda p, x, i: jnp.concatenate([x[..., 5:], jnp.sin(x[..., 4::-1])], -1),
+    lambda p, x, i: jnp.stack([x[:, 2], x[:, 0] * x[:, 1], -x[:, 1]], 1),
+    lambda p, x, i: jnp.cumsum(x, -1)[..., np.arange(WIDTH) * 3 % WIDTH] / 3,
+    lambda p, x, i: x.at[:, 1].set(p["w"][:, :1]) + jax.nn.one_hot(i, WIDTH)[:, None],
+    lambda p, x, i: jnp.sort(x + p["e"], -1),
+    lambda p, x, i: jnp.einsum("ehd,egd,egc->ehc", x, jnp.sin(x), p["e"]) / 9,
+    lambda p, x, i: jax.jit(_steeper)(x) * p["y"][i],
+    lambda p, x, i: jax.checkpoint(lambda x: jnp.sin(jnp.sin(x) @ _square(p)))(x),
+    lambda p, x, i: (
+        jnp.where(x > 0, x, p["a"][0, 0] * x) / jnp.sqrt(1 + (x * x).sum((1, 2)))[:, None, None]
+    ),
+]
+ACROSS_ROWS = [
+    _attended,
+    lambda p, x, i: x - jnp.sin(x).mean(0),
+    lambda p, x, i: x + jnp.sin(jax.ops.segment_sum(jnp.cos(x), i, NODES))[i],
+    lambda p, x, i: jnp.cumsum(x, 0) / 20 + x[::-1],
+    lambda p, x, i: jnp.roll(x, 1, 0) * jnp.cos(jnp.arange(EDGES))[:, None, None],
+    lambda p, x, i: x * jax.random.bernoulli(jax.random.key(0), 0.8, x.shape),
+    lambda p, x, i: jnp.sin(x[:, 0] @ x[:, 1].T @ x[:, 2] / EDGES)[:, None] * x,
+    lambda p, x, i: x.reshape(HEADS, EDGES, WIDTH).swapaxes(0, 1),
+    lambda p, x, i: x - (1.1 * x + p["e"]).max(0),
+    lambda p, x, i: jnp.fft.fft(x).real / 3,
+]
+# What follows the scatter. Some are singular where a segment is empty.
+HEADS_OF_MODELS = [
+    lambda h, count: h,
+    lambda h, count: jnp.where(count > 0, h / count, 0),
+    lambda h, count: h / (jnp.linalg.norm(h, axis=-1, keepdims=True) + 1e-6),
 ]
 
 
@@ -95,15 +157,24 @@ WRAPPERS = [
 ]
 
 
+def _choice(rng, options):
+    return options[rng.integers(len(options))]
+
+
 def program(seed):
-    """Every score, message and scatter comes up within ten seeds, and is paired anew after."""
-    rng = np.random.default_rng(seed)
-    first, second, mode = (x[rng.integers(len(x))] for x in (GATHERS, GATHERS, MODES))
-    score, message = SCORES[seed % 10], MESSAGES[(seed + seed // 10 + 3) % 10]
-    scatter, wrap = SCATTERS[(seed + seed // 100) % 6], WRAPPERS[(seed + seed // 8) % 8]
+    """An even seed is linear between its gathers and its scatter, and an odd one has a region."""
+    pick = functools.partial(_choice, np.random.default_rng(seed))
+    first, second, mode, score, message = map(pick, (GATHERS, GATHERS, MODES, SCORES, MESSAGES))
+    scatter, head, wrap = map(pick, (SCATTERS, HEADS_OF_MODELS, WRAPPERS))
+    steps = [pick(BY_ROW), pick(BY_ROW + ACROSS_ROWS), pick(BY_ROW)] if seed % 2 else []
 
     def layer(p, senders, receivers):
         k, q = first(p["x"], senders), second(p["y"], receivers)
-        return scatter(message(p, k, q, jnp.sin(score(p, k, q))), receivers, mode)
+        for step in steps:
+            k = step(p, k, receivers)
+        rows = message(p, k, q, jnp.sin(score(p, k, q)))
+        h = scatter(rows, receivers, mode).reshape(NODES, -1)
+        h = head(h, jax.ops.segment_sum(jnp.ones((EDGES, 1)), receivers, NODES))
+        return h + k.sum() / EDGES if seed % 8 == 1 else h
 
     return wrap(layer)

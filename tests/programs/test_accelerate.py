@@ -7,11 +7,14 @@ import jax.numpy as jnp
 import jraph
 import numpy as np
 import pytest
+from jax.experimental import checkify
+from jax.experimental.compute_on import compute_on
+from jax.experimental.xla_metadata import set_xla_metadata
 
 import jsegment
 from jsegment import accelerate, explain
-from jsegment._programs import accelerate as module
-from tests.programs.random_programs import EDGES, NODES, WRAPPERS, arguments, program
+from jsegment._programs import rewriting
+from tests.programs.random_programs import EDGES, HEADS_OF_MODELS, NODES, WRAPPERS, arguments
 from tests.support import KERNELS, assert_close, lowered, normal, random_ids
 
 pytestmark = [KERNELS, pytest.mark.lenient, pytest.mark.usefixtures("on_cpu")]
@@ -28,25 +31,6 @@ def agree(function, *arrays):
     chex.assert_trees_all_equal_dtypes(got, expected)
     jax.tree.map(assert_close, got, expected)
     return explain(accelerate(function), *arrays)
-
-
-def compare_random_program(seed):
-    function, (p, *ends) = program(seed), arguments(seed)
-
-    def loss(p, *ends):
-        result = function(p, *ends)
-        return (result * jnp.cos(jnp.arange(result.size)).reshape(result.shape)).sum()
-
-    step = jax.value_and_grad(loss)
-    expected = jax.jit(step)(p, *ends)
-    for form in (jax.value_and_grad(accelerate(loss)), accelerate(step)):
-        chex.assert_trees_all_close(jax.jit(form)(p, *ends), expected, rtol=1e-9, atol=1e-9)
-
-
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("seed", [*range(10), 32])
-def test_a_random_program(seed):
-    compare_random_program(seed)
 
 
 def test_forward_mode_and_second_order():
@@ -76,7 +60,7 @@ def test_under_vmap_and_shard_map():
     arrays = X, np.tile(W, 2), senders.ravel(), senders[::-1].ravel()
     assert_close(*(jax.jit(split(f))(*arrays) for f in (accelerate(gcn), gcn)))
     assert "native" in str(explain(split(accelerate(gcn)), *arrays))
-    assert "such as shard_map" in str(agree(split(gcn), *arrays))
+    assert "native" in str(agree(split(gcn), *arrays))
 
 
 def _attention(x, m, senders, receivers):
@@ -187,7 +171,10 @@ def test_what_is_not_an_array_passes_through():
         return {"rows": jax.vmap(layer)(rows), "name": name, "size": size, "weak": weak}
 
     options = {"name": "gcn", "layer": equinox.nn.MLP(16, 2, 4, 1, key=jax.random.key(0))}
-    got, expected = accelerate(model)(X.astype(">f4"), NODES, **options), model(X, NODES, **options)
+    got, expected = (
+        accelerate(model)(X.astype(">f4"), np.int64(NODES), **options),
+        model(X, NODES, **options),
+    )
     assert (got["name"], got["size"]) == ("gcn", NODES)
     assert jax.typeof(got["weak"]) == jax.typeof(expected["weak"])
     assert_close(got["rows"], expected["rows"])
@@ -195,8 +182,11 @@ def test_what_is_not_an_array_passes_through():
         accelerate(X)
 
 
-def test_an_inner_jit_is_compiled_once(caplog):
-    function = accelerate(jax.jit(gcn))
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, lambda f: f, lambda f: jax.grad(lambda x: jax.nn.relu(f(x)).sum())]
+)
+def test_eager_calls_are_compiled_once(caplog, wrap):
+    function = accelerate(wrap(gcn))
     function(X)
     with jax.log_compiles():
         function(X)
@@ -226,10 +216,136 @@ def test_explain_says_why(function, reason):
     assert reason in str(agree(function, X))
 
 
-def test_with_no_kernel_the_program_is_the_one_given(monkeypatch):
-    monkeypatch.setattr(module, "serves_default_device", lambda: False)
-    assert lowered(accelerate(gcn), X) == lowered(gcn, X)
-    assert "no kernel for the default device" in str(explain(accelerate(gcn), X))
+def test_with_no_kernel_a_plain_sum_is_left_to_xla(monkeypatch):
+    monkeypatch.setattr(rewriting, "why_no_kernels", lambda platform: "they are missing")
+    assert "custom_call" not in lowered(accelerate(gcn), X)
+    assert "passed over, since they are missing" in str(explain(accelerate(gcn), X))
+
+
+def _projected(x, w):
+    """Node 4 has no edge."""
+    rows = x[SENDERS]
+    return jax.ops.segment_sum(rows @ w if jnp.ndim(w) == 2 else rows * w, RECEIVERS, NODES)
+
+
+@pytest.mark.parametrize("w", [normal(16, 16), normal(16), np.float32(2)], ids=np.ndim)
+@pytest.mark.parametrize("head", HEADS_OF_MODELS[1:])
+def test_a_head_that_is_singular_where_a_segment_is_empty(head, w):
+    counts = jax.ops.segment_sum(jnp.ones((EDGES, 1)), RECEIVERS, NODES)
+
+    def loss(w, x):
+        return head(_projected(x, w), counts).sum()
+
+    expected = jax.jit(jax.grad(loss))(w, X)
+    assert np.isfinite(expected).all()
+    assert_close(jax.jit(jax.grad(accelerate(loss)))(w, X), expected, scale=X.size / 10)
+
+
+@pytest.mark.parametrize("shape", [(), (16,), (16, 16)])
+def test_an_infinite_factor_leaves_empty_segments_zero(shape):
+    arrays = abs(X), np.full(shape, np.inf, np.float32)
+    assert "native" in str(agree(_projected, *arrays))
+    assert not jax.jit(accelerate(_projected))(*arrays)[4].any()
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_half_precision_is_rounded_once_where_a_product_moves(joined):
+    def layer(x, w):
+        if joined:
+            return jnp.concatenate([x[SENDERS], -x[RECEIVERS]], 1) @ jnp.tile(w, (2, 1))
+        return jax.ops.segment_sum((x[SENDERS] + 0) @ w, RECEIVERS, NODES)
+
+    w = normal(16, 16, seed=2)
+    arrays = [x.astype(jnp.bfloat16) for x in (X + 30, w - w.mean(0))]
+    assert "on the nodes" in str(explain(accelerate(layer), *arrays))
+    exact = jax.jit(layer)(*(x.astype(np.float32) for x in arrays))
+    assert_close(jax.jit(accelerate(layer))(*arrays), exact, scale=30 * EDGES)
+
+
+def test_64_bits_inside_the_function():
+    def precise(x):
+        with jax.enable_x64(True):
+            return gcn(jnp.float64(x) + 1e9, jnp.ones(EDGES)) - gcn(
+                jnp.full(x.shape, 1e9), jnp.ones(EDGES)
+            )
+
+    got, expected = (jax.jit(f)(X) for f in (accelerate(precise), precise))
+    assert got.dtype == accelerate(precise)(X).dtype == np.float64
+    np.testing.assert_allclose(got, expected, atol=1e-3)
+
+
+def test_an_equations_context_is_kept():
+    def marked(x):
+        with set_xla_metadata(ours="kept"):
+            return gcn(x)
+
+    def on_host(x):
+        if jax.__version_info__ < (0, 12):
+            return gcn(compute_on("device_host")(jax.jit(jnp.sin))(x))
+        where = {"compute_type": "device_host", "out_memory_spaces": jax.memory.Space.Device}
+        return gcn(compute_on(jnp.sin, **where)(x))
+
+    assert any(
+        "jsegment_cpu" in line and 'ours = "kept"' in line
+        for line in lowered(accelerate(marked), X).splitlines()
+    )
+    assert '_xla_compute_type = "host"' in lowered(accelerate(on_host), X)
+
+
+def test_checkify():
+    def layer(x, senders):
+        checkify.check((x < 99).all(), "too large")
+        return jax.ops.segment_sum(jnp.tanh(x[senders] @ normal(16, 16)), RECEIVERS % NODES, NODES)
+
+    errors, valid = checkify.index_checks | checkify.user_checks, jnp.asarray(SENDERS % NODES)
+    outside = jax.jit(checkify.checkify(accelerate(layer), errors))
+    inside = jax.jit(accelerate(checkify.checkify(layer, errors)))
+    for checked in outside, inside:
+        assert checked(X, valid)[0].get() is None
+        assert "too large" in checked(X + 999, valid)[0].get()
+    assert "index 999 is out of bounds" in inside(X, valid.at[3].set(999))[0].get()
+
+
+def test_effects_happen_once_and_in_order(capsys):
+    def noisy(x, ref):
+        jax.debug.print("first", ordered=True)
+        ref[...] += gcn(x).sum()
+        jax.debug.print("second", ordered=True)
+        return (gcn(x) ** 2).sum()
+
+    def loss(x, function):
+        return function(x, jax.new_ref(jnp.zeros(())))
+
+    ref = jax.new_ref(jnp.zeros(()))
+    jax.jit(accelerate(noisy))(X, ref)
+    assert_close(ref[...], gcn(X).sum(), scale=EDGES)
+    gradient = jax.jit(jax.grad(loss), static_argnums=1)(X, accelerate(noisy))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "first\nsecond\n" * 2
+    assert_close(gradient, jax.grad(lambda x: (gcn(x) ** 2).sum())(X))
+
+
+def test_what_a_batch_shares_stays_unbatched():
+    both = accelerate(lambda x, w: (gcn(x, w), gcn(X, w)))
+    own, shared = jax.vmap(both, (0, None), (0, None))(np.stack([X, 2 * X]), W)
+    assert_close(own[1], 2 * shared)
+
+
+def test_under_a_sharded_jit():
+    mesh = jax.make_mesh((3,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    edges = jax.device_put((W, SENDERS, RECEIVERS), jax.NamedSharding(mesh, jax.P("x")))
+
+    def loss(x, w, *ends):
+        x = jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P()))
+        return (gcn(x, w, *ends) ** 2).sum()
+
+    assert_close(*(jax.jit(jax.grad(f))(X, *edges) for f in (accelerate(loss), loss)))
+
+
+@pytest.mark.parametrize("limit", [-1, "1 GB", True, np.nan])
+def test_a_bad_limit(limit):
+    with pytest.raises(ValueError, match="max_edge_bytes is"):
+        accelerate(gcn, max_edge_bytes=limit)
 
 
 def test_an_export_has_no_more_gathers_or_scatters():

@@ -1,22 +1,23 @@
 """Any function of the two ends of an edge, with no array of all the edges inside it."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jsegment._backends.choice import Limits
 from jsegment._frontend import explicit
-from jsegment._frontend.arrays import fill_as, values
+from jsegment._frontend.arrays import values
 from jsegment._frontend.canonical import Graph
 from jsegment._frontend.ids import checked, static_size
 from jsegment._frontend.options import Implementation, Options, Validate, one_of
 from jsegment._frontend.segments import Segments, read_ends
-from jsegment._ops import blocks
-from jsegment._ops.blocks import Inputs, Message, Messages, PyTree
 from jsegment._ops.gather import REDUCTIONS
+from jsegment._programs import messages
+from jsegment._programs.messages import Ending, Inputs, Message, PyTree
 
 
 def edge_map(
@@ -34,14 +35,14 @@ def edge_map(
 ) -> PyTree:
     """Computes `fn(sources[senders], targets[receivers], edges)`, a block of edges at a time.
 
-    The backward pass computes each block again, so neither holds what `fn` makes for all the edges.
-    Call it under `jit`: otherwise each call compiles its loop anew.
+    What treats each row on its own runs in blocks, forward and backward. What mixes rows or numbers
+    them, as a batch norm or dropout does, is computed over all the edges.
 
     Args:
-        fn: A function that treats each row on its own, and returns a pytree of arrays with a row
-            for each. It may close over parameters, which get their gradients.
+        fn: A function that returns a pytree of arrays with a row for each edge. It may close over
+            parameters, which get their gradients.
         senders: A vector. An edge with a negative end is padding: it changes no gradient, even if
-            its data is NaN, and `fn` never sees it.
+            its data is NaN, and `fn` gets the first real edge's rows in its place.
         sources: A pytree of arrays with rows on axis 0, or `None`. So are `targets` and `edges`.
         block_size: The edges in a block. `None` chooses from the platform and from the widest rows
             in `fn`, and takes all the edges at once if that holds little.
@@ -55,10 +56,9 @@ def edge_map(
     """
     options = Options("edge_map", 0, fill_value, validate, implementation)
     graph, inputs = _read(fn, senders, receivers, None, Inputs(sources, targets, edges), options)
-    fill = functools.partial(fill_as, 0 if fill_value is None else fill_value)
     rows = jax.P(*explicit.spec_of(jax.tree.leaves(graph)[0]))
     return _run(
-        functools.partial(blocks.mapped, fill), fn, graph, inputs, block_size, rows, options
+        functools.partial(messages.mapped, fill_value), fn, graph, inputs, block_size, rows, options
     )
 
 
@@ -95,12 +95,12 @@ def edge_reduce(
     reduction = REDUCTIONS[op].with_ties("split", None)
     inputs = Inputs(sources, targets, edges)
     graph, inputs = _read(fn, senders, receivers, num_segments, inputs, options, reduces=True)
-    function = functools.partial(blocks.reduced, reduction, fill_value)
-    return _run(function, fn, graph, inputs, block_size, jax.P(), options)
+    ending = functools.partial(messages.reduced, reduction, fill_value)
+    return _run(ending, fn, graph, inputs, block_size, jax.P(), options)
 
 
 def _run(
-    function: Callable[[Messages, int | None], PyTree],
+    ending: Ending,
     fn: Message,
     graph: Graph,
     inputs: Inputs,
@@ -108,12 +108,14 @@ def _run(
     sharding: jax.P,
     options: Options,
 ) -> PyTree:
-    if block_size is not None and static_size(block_size, "block_size") == 0:
+    size = None if block_size is None else static_size(block_size, "block_size")
+    if size == 0:
         raise ValueError("block_size is 0. Pass at least 1, or None.")
+    limits = Limits(block_size=size, wants_blocks=True, implementation=options.implementation)
 
     def whole(graph: Graph, inputs: Inputs) -> PyTree:
         edges = graph.edges(options.implementation, options.axis_name)
-        return blocks.by_platform(function, Messages.of(fn, edges, inputs), block_size)
+        return messages.run(ending, fn, edges, inputs, limits)
 
     with jax.named_scope(options.name):
         return explicit.sharded(whole, None, sharding)(graph, inputs)

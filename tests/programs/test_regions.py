@@ -1,0 +1,201 @@
+"""What runs in blocks, what is held, and what `explain` says of it."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import published
+from jsegment import accelerate, explain
+from jsegment._backends import choice
+from jsegment._backends.choice import Limits, Platform
+from tests.support import KERNELS, assert_close, lowered, normal, random_ids, temporary_bytes
+
+pytestmark = [KERNELS, pytest.mark.lenient, pytest.mark.usefixtures("on_cpu")]
+NODES, EDGES, WIDTH = 500, 2**17, 64
+ROWS_BYTES = EDGES * WIDTH * 4
+
+
+def shapes(edges=EDGES, nodes=NODES, width=WIDTH):
+    floats = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((width, width), (nodes, width)))
+    return *floats, *[jax.ShapeDtypeStruct((edges,), np.int32)] * 2
+
+
+def message(w, rows):
+    return jnp.tanh(jnp.tanh(rows) @ w)
+
+
+def layer(w, x, senders, receivers, message=message):
+    return jax.ops.segment_sum(message(w, x[senders] - x[receivers]), receivers, len(x))
+
+
+def _with_own_gradient():
+    function = jax.custom_vjp(message)
+    function.defvjp(lambda *x: (message(*x), x), lambda x, g: jax.vjp(message, *x)[1](g))
+    return function
+
+
+def _printing(w, x, senders, receivers):
+    rows = message(w, x[senders])
+    scale = jax.ops.segment_sum(rows, senders, len(x)).std()
+    scale = jax.lax.fori_loop(0, 2, lambda _, x: x + 1, scale)
+    jax.debug.print("{}", scale)
+    return jax.ops.segment_sum(jnp.sin(rows * scale), receivers, len(x))
+
+
+def _split(w, x, senders, receivers):
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    specs = {"in_specs": (jax.P(), jax.P(), jax.P("x"), jax.P("x")), "out_specs": jax.P()}
+    return jax.shard_map(lambda *x: jax.lax.psum(layer(*x), "x"), mesh=mesh, **specs)(
+        w, x, senders, receivers
+    )
+
+
+MODELS = {
+    "plain": layer,
+    "jit": lambda *x: layer(*x, jax.jit(message)),
+    "checkpoint of the message": lambda *x: layer(*x, jax.checkpoint(message)),
+    "checkpoint of the layer": jax.checkpoint(layer),
+    "custom_vjp": lambda *x: layer(*x, _with_own_gradient()),
+    "vmap": lambda w, x, *ends: jax.vmap(lambda x: layer(w, x, *ends))(jnp.stack([x, -x])),
+    "vmap of graphs": lambda w, x, *ends: jax.vmap(layer, (None, None, 0, 0))(
+        w, x, *(i.reshape(4, -1) for i in ends)
+    ),
+    "two graphs": lambda w, x, s, r: layer(w, layer(w, x, s, r), r[::2], s[::2]),
+    "scan of checkpoints": lambda w, x, *ends: jax.lax.scan(
+        jax.checkpoint(lambda x, _: (layer(w, x, *ends), None)), x, length=3
+    )[0],
+    "an effect and a loop in the middle": _printing,
+    "shard_map": _split,
+    "scan": lambda w, x, *ends: jax.lax.scan(lambda x, _: (layer(w, x, *ends), None), x, length=3)[
+        0
+    ],
+}
+
+
+def steps(model, **options):
+    def loss(*arrays):
+        return (model(*arrays) ** 2).mean()
+
+    gradient = jax.grad(loss, (0, 1))
+    return gradient, jax.grad(accelerate(loss, **options), (0, 1)), accelerate(gradient, **options)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("name", MODELS)
+def test_no_rows_of_all_the_edges_are_held(name):
+    # JAX has stacked the rows of a scan or a `shard_map` before `accelerate` sees its gradient.
+    for step in steps(MODELS[name], max_edge_bytes=ROWS_BYTES // 8)[
+        1 : 2 if name in ("scan", "shard_map") else 3
+    ]:
+        assert temporary_bytes(step, *shapes()) < ROWS_BYTES / 2
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_gradients_in_blocks(name):
+    arrays = normal(8, 8) / 8, normal(9, 8), random_ids(700, 9), random_ids(700, 9, seed=1)
+    plain, *ours = steps(MODELS[name], max_edge_bytes=0)
+    expected = jax.jit(plain)(*arrays)
+    for step in ours:
+        assert "blocks: it holds" in str(explain(step, *arrays))
+        jax.tree.map(assert_close, jax.jit(step)(*arrays), expected)
+
+
+@pytest.mark.parametrize(
+    ("edges", "nodes", "width"), [(200, 200, 8), (200, 9, 200), (200, 200, 200)]
+)
+def test_edges_as_many_as_the_nodes_or_the_columns(edges, nodes, width):
+    def model(w, x, senders, receivers):
+        return layer(
+            w, jnp.cumsum(x, 0) / 9, senders, receivers, lambda w, x: message(w, x).cumsum(1)
+        )
+
+    arrays = (
+        normal(width, width) / width,
+        normal(nodes, width),
+        random_ids(edges, nodes),
+        random_ids(edges, nodes, seed=1),
+    )
+    plain, ours, _ = steps(model, max_edge_bytes=0)
+    assert "blocks: it holds" in str(explain(ours, *arrays))
+    jax.tree.map(assert_close, *(jax.jit(step)(*arrays) for step in (ours, plain)))
+
+
+@pytest.mark.parametrize(
+    ("edges", "limit", "platform", "loops"),
+    [
+        (2**15, None, "cpu", False),
+        (2**15 + 1, None, "cpu", True),
+        (2**17, 2 * ROWS_BYTES, "cpu", False),
+        (2**17, 2 * ROWS_BYTES - 1, "cpu", True),
+        *((2**23, None, platform, False) for platform in ("cuda", "tpu")),
+        *((2**23 + 1, None, platform, True) for platform in ("cuda", "tpu")),
+    ],
+)
+def test_where_blocks_start(edges, limit, platform, loops):
+    traced = jax.jit(accelerate(layer, max_edge_bytes=limit)).trace(*shapes(edges))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert ("stablehlo.while" in text) == loops
+    assert platform == "cpu" or "custom_call" not in text
+
+
+def test_the_default_limit_is_a_quarter_of_the_device():
+    assert choice.policy(Limits(), Platform("cuda"), 80 * 10**9, None).limit == 20 * 10**9
+
+
+@pytest.mark.parametrize("name", ["gatv2", "edge_mlp", "simulator"])
+def test_published_models_lower_for_a_tpu(name):
+    options = {"steps": 2} if name == "simulator" else {}
+    loss, arrays = getattr(published, name)(50, 999, **options)
+    for limit in None, 0:
+        step = jax.jit(jax.grad(accelerate(loss, max_edge_bytes=limit)))
+        text = jax.export.export(step, platforms=["tpu"])(*arrays).mlir_module()
+        assert ("stablehlo.while" in text) == (limit == 0)
+        assert "custom_call" not in text
+
+
+def test_edges_that_keep_their_state_hold_little_else():
+    loss, arrays = published.simulator(NODES, 2**15, steps=3)
+    plain, *ours = (
+        temporary_bytes(step, *arrays)
+        for step in (jax.grad(loss), jax.grad(accelerate(loss)), accelerate(jax.grad(loss)))
+    )
+    assert max(ours) < 0.35 * plain
+
+
+def test_a_second_derivative_holds_no_rows():
+    def loss(*arrays):
+        return (steps(layer)[1](*arrays)[1] ** 2).sum()
+
+    assert temporary_bytes(jax.grad(loss), *shapes(4 * EDGES)) < ROWS_BYTES
+
+
+@pytest.mark.optimized
+def test_ties_are_found_where_rows_are_computed_twice():
+    def model(w, x, senders, receivers):
+        return jax.ops.segment_max(x[senders] * 0.3535 + x[receivers] * w[0], receivers, len(x))
+
+    arrays = normal(64, 64), normal(9, 64), random_ids(700, 9), random_ids(700, 9, seed=1)
+    plain, *ours = steps(model, max_edge_bytes=0)
+    for step in ours:
+        jax.tree.map(assert_close, *(jax.jit(f)(*arrays) for f in (step, plain)))
+
+
+def test_explain_names_regions_products_and_lines():
+    def model(w, x, senders, receivers):
+        rows = x[senders] @ w
+        rows = jnp.fft.fft(message(w, rows)).real
+        return jax.ops.segment_sum(jnp.sin(rows), receivers, len(x))
+
+    first = model.__code__.co_firstlineno
+    moved, region, last = explain(accelerate(model), *shapes())
+    assert (moved.source, moved.runs_on) == (f"test_regions.py:{first + 1}", "the nodes")
+    assert "131,072 edges, ended by fft" in region.work
+    before, after = map(float, re.findall(r"([\d.]+) MB", region.reason)[::-1])
+    assert before > after > ROWS_BYTES / 1e6
+    assert last.source == f"test_regions.py:{first + 3}"
+    assert "ended by scatter-add" in last.work
+    assert lowered(accelerate(model), *shapes()).count("stablehlo.while") == 2
+    assert "too little to gain" in str(explain(accelerate(layer), *shapes(999)))
