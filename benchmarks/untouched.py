@@ -1,6 +1,7 @@
 """Models that know nothing of jsegment: a gradient step as it is, and through `accelerate`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,8 +13,8 @@ import jraph
 import numpy as np
 from jax import Array
 
-from benchmarks import inputs
-from benchmarks.timing import BASELINE, OURS, Case, Job, jitted
+from benchmarks import inputs, published
+from benchmarks.timing import BASELINE, OURS, Case, Job
 from jsegment import accelerate
 
 HEADS = 4
@@ -76,6 +77,18 @@ LAYERS: dict[str, Layer] = {
     "jraph.GraphNetwork": network,
     "e3nn_jax.scatter_sum": equivariant,
 }
+PUBLISHED: dict[str, Callable[[], published.Model]] = {
+    "GATv2, 500k edges × 64": functools.partial(published.gatv2, 12_000, 500_000),
+    "edge MLP, 500k edges × 64": functools.partial(published.edge_mlp, 12_000, 500_000),
+    "particle simulator, 44k edges × 128": functools.partial(published.simulator, 2_500, 44_000),
+    "potential, 216 atoms, forces": functools.partial(published.potential, 6),
+    "potential, 216 atoms, training": functools.partial(published.potential, 6, training=True),
+    "GATv2, 1k edges × 64": functools.partial(published.gatv2, 100, 1000),
+    "edge MLP, 1k edges × 64": functools.partial(published.edge_mlp, 100, 1000),
+    "particle simulator, 1k edges × 128": functools.partial(published.simulator, 100, 1000),
+}
+if find_spec("jax_md"):
+    PUBLISHED["jax-md's NequIP, 512 atoms, forces"] = functools.partial(published.nequip, 8)
 
 
 def loss_of(layer: Layer) -> Callable[..., Array]:
@@ -101,8 +114,11 @@ def arguments(graph: inputs.Graph, width: int, depth: int) -> tuple[Any, jraph.G
     return parameters, jraph.GraphsTuple(x, edges, receivers, senders, None, *sizes)
 
 
-def steps(loss: Callable[..., Array], outside: bool) -> dict[str, Callable[..., Any]]:
-    ours = accelerate(jax.grad(loss)) if outside else jax.grad(accelerate(loss))
+def steps(
+    loss: Callable[..., Array], outside: bool, limit: int | None = None
+) -> dict[str, Callable[..., Any]]:
+    wrap = functools.partial(accelerate, max_edge_bytes=limit)
+    ours = wrap(jax.grad(loss)) if outside else jax.grad(wrap(loss))
     return {OURS: ours, BASELINE: jax.grad(loss)}
 
 
@@ -110,11 +126,27 @@ def order(outside: bool) -> str:
     return "accelerate(grad)" if outside else "grad(accelerate)"
 
 
+def job(model: published.Model, outside: bool, tolerance: float = 1e-2) -> Job:
+    given = jax.device_put(model.arguments)
+    programs = {
+        key: jax.jit(step).lower(*given).compile()
+        for key, step in steps(model.loss, outside).items()
+    }
+    return Job(
+        {key: functools.partial(program, *given) for key, program in programs.items()},
+        tolerance=tolerance,
+        held={key: x.memory_analysis().temp_size_in_bytes for key, x in programs.items()},
+    )
+
+
+def published_case(name: str, outside: bool) -> Case:
+    return Case(f"{name}, {order(outside)}", lambda: job(PUBLISHED[name](), outside))
+
+
 def case(name: str, outside: bool, depth: int = 1) -> Case:
     def build() -> Job:
         given = arguments(inputs.tolokers(), 64, depth)
-        forms = steps(loss_of(LAYERS[name]), outside)
-        return Job({key: jitted(step, *given) for key, step in forms.items()}, tolerance=1e-2)
+        return job(published.Model(loss_of(LAYERS[name]), given), outside)
 
     return Case(f"{name}{' × 2' * (depth == 2)}, tolokers × 64, {order(outside)}", build)
 
@@ -128,8 +160,8 @@ def forces_case(outside: bool, atoms: int = 10_000) -> Case:
         lists, energy = md.energy.lennard_jones_neighbor_list(
             displacement, 1.1 * side, format=md.partition.Sparse
         )
-        forms = steps(functools.partial(energy, neighbor=lists.allocate(positions)), outside)
-        return Job({key: jitted(step, positions) for key, step in forms.items()})
+        loss = functools.partial(energy, neighbor=lists.allocate(positions))
+        return job(published.Model(loss, (positions,)), outside, 1e-3)
 
     return Case(f"jax-md forces, {inputs.short(atoms)} atoms, {order(outside)}", build)
 
@@ -147,5 +179,7 @@ def other_cases() -> Iterator[Case]:
             yield from (
                 case(name, outside, 1 + (name == "weighted GCN")) for outside in (False, True)
             )
+    for name, outside in itertools.product(PUBLISHED, (True, False)):
+        yield published_case(name, outside)
     if find_spec("jax_md"):
         yield from map(forces_case, (False, True))

@@ -18,9 +18,11 @@ HEADER = (
 
 
 def faults(ours: Weight, plain: Weight, extra: Extra | None = None) -> list[str]:
+    # A product that moves to the nodes counts the ids of both ends, and must more than repay that.
+    counts = 2 if ours.moved < plain.moved else 1
     found = {
         "float64": ours.float64,
-        "scatters": ours.scatters > plain.scatters + min(ours.id_scatters, 1)
+        "scatters": ours.scatters > plain.scatters + min(ours.id_scatters, counts)
         and ours.moved > FAR_LESS * plain.moved,
         "moved": ours.moved > MARGIN * plain.moved + (extra.moved if extra else 0),
         "held": ours.held > MARGIN * plain.held + (extra.held if extra else 0) + PADDING,

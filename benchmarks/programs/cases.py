@@ -5,20 +5,20 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
 from jax import Array
 
 import jsegment
-from benchmarks import inputs, selection, untouched
+from benchmarks import inputs, published, selection, untouched
 from benchmarks import layers as layer_jobs
 from benchmarks.family import Obvious
 from benchmarks.inputs import K, M
 from examples import layers, plain_layers
 
 Function = Callable[..., Any]
+_ROOMY = 2**40  # A `max_edge_bytes` that no program here reaches.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,9 +161,6 @@ def _layers(edges: int, nodes: int, width: int) -> Iterator[Case]:
 
 
 def _untouched(edges: int, nodes: int, width: int) -> Iterator[Case]:
-    """What `accelerate` gives if it is traced on CPU and compiled for a GPU."""
-    # This environment has no kernels, and without them it would change nothing.
-    mock.patch("jsegment._programs.accelerate.serves_default_device", return_value=True).start()
     few = untouched.arguments(inputs.random_graph(2, 1), width, 1)
     parameters, graph = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), few)
     ends = jax.ShapeDtypeStruct((edges,), np.int32)
@@ -171,9 +168,29 @@ def _untouched(edges: int, nodes: int, width: int) -> Iterator[Case]:
         nodes=_floats(nodes, width), edges=_floats(edges), senders=ends, receivers=ends
     )
     for name, outside in itertools.product(list(untouched.LAYERS)[:-1], (False, True)):
-        steps = untouched.steps(untouched.loss_of(untouched.LAYERS[name]), outside)
+        steps = untouched.steps(untouched.loss_of(untouched.LAYERS[name]), outside, _ROOMY)
         title = f"{name}, {inputs.size(edges, nodes, width)}, {untouched.order(outside)}"
         yield Case(title, *steps.values(), (parameters, graph))
+
+
+def _published() -> Iterator[Case]:
+    """Each under its limit, and then past it, with the share of the memory that it may hold."""
+    models = {
+        "GATv2, 4M edges × 64": (lambda: published.gatv2(250 * K, 4 * M), None),
+        "edge MLP, 2M edges × 64": (lambda: published.edge_mlp(100 * K, 2 * M), 0.2),
+        "particle simulator, 440k edges × 128": (
+            lambda: published.simulator(25 * K, 440 * K),
+            0.35,
+        ),
+        "potential, 4,096 atoms, forces": (lambda: published.potential(16), 0.1),
+    }
+    for name, (build, share) in models.items():
+        loss, arguments = build()
+        limits = {"": (_ROOMY, None)} | ({", past 256 MiB": (2**28, share)} if share else {})
+        for outside, (suffix, (limit, held)) in itertools.product((True, False), limits.items()):
+            steps = untouched.steps(loss, outside, limit).values()
+            title = f"{name}, {untouched.order(outside)}{suffix}"
+            yield Case(title, *steps, arguments, share_held=held)
 
 
 def cases() -> Iterator[Case]:
@@ -186,3 +203,4 @@ def cases() -> Iterator[Case]:
     yield from _layers(5 * M, 250 * K, 72)
     yield from _layers(10 * K, 2 * K, 64)
     yield from _untouched(4 * M, 250 * K, 72)
+    yield from _published()
