@@ -8,6 +8,7 @@ nav:
   - Semantics: semantics.md
   - How-to:
       - Speed up a model as it is: how-to/accelerate.md
+      - Make a simulator fit: how-to/make-it-fit.md
       - Layers of a model: how-to/layers.md
       - Graph attention: how-to/graph-attention.md
       - An embedding bag: how-to/embedding-bag.md
