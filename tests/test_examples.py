@@ -171,6 +171,9 @@ def test_the_equivariant_convolution_agrees_with_its_plain_form():
         functools.partial(example.energies, x) for x in (example.convolve, example.convolve_plainly)
     )
     slopes = jax.jit(jax.grad(molecular_forces.loss), static_argnums=3)
-    with jax.default_matmul_precision("highest"):
-        ours, plain = (slopes(parameters, batch, force, model) for model in models)
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), ours, plain)
+    with jax.enable_x64():
+        arrays = jax.tree.map(
+            lambda x: x.astype(float) if x.dtype == np.float32 else x, (parameters, batch, force)
+        )
+        ours, plain = (slopes(*arrays, model) for model in models)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-9), ours, plain)

@@ -129,4 +129,4 @@ class TestLowering:
     def test_explain_lists_both(self):
         steps = jsegment.explain(functools.partial(backward, ours), TABLE, WEIGHTS)
         results = [step.work.split(" -> ")[1] for step in steps]
-        assert results == ["float32[20,32]", "float32[20,32]", "float32[400]"]
+        assert results == ["float32[20,32]", "float32[400]"]

@@ -172,6 +172,8 @@ def program(seed):
         k, q = first(p["x"], senders), second(p["y"], receivers)
         for step in steps:
             k = step(p, k, receivers)
+        if steps:  # Rounding alone would decide between the equal rows of repeated edges.
+            k += p["e"] / 100
         rows = message(p, k, q, jnp.sin(score(p, k, q)))
         h = scatter(rows, receivers, mode).reshape(NODES, -1)
         h = head(h, jax.ops.segment_sum(jnp.ones((EDGES, 1)), receivers, NODES))
