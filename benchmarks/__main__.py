@@ -13,6 +13,7 @@ from benchmarks import (
     reductions,
     report,
     selection,
+    spellings,
     timing,
     untouched,
 )
@@ -23,6 +24,7 @@ SUITES = {
     "Whole models": models.cases,
     "Untouched models": untouched.main_cases,
     "Other untouched models": untouched.other_cases,
+    "Other spellings": spellings.cases,
     "Layers": layers.cases,
     **{f"Widths on {name}": functools.partial(gather.sweep, name) for name in gather.SWEPT},
     "Molecular dynamics": reductions.molecular,

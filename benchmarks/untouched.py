@@ -127,11 +127,12 @@ def order(outside: bool) -> str:
 
 
 def job(model: published.Model, outside: bool, tolerance: float = 1e-2) -> Job:
-    given = jax.device_put(model.arguments)
-    programs = {
-        key: jax.jit(step).lower(*given).compile()
-        for key, step in steps(model.loss, outside).items()
-    }
+    return compiled(steps(model.loss, outside), model.arguments, tolerance)
+
+
+def compiled(forms: dict[str, Callable[..., Any]], arguments: Any, tolerance: float) -> Job:
+    given = jax.device_put(arguments)
+    programs = {key: jax.jit(form).lower(*given).compile() for key, form in forms.items()}
     return Job(
         {key: functools.partial(program, *given) for key, program in programs.items()},
         tolerance=tolerance,

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 import jsegment
-from benchmarks import inputs, published, selection, untouched
+from benchmarks import inputs, published, selection, spellings, untouched
 from benchmarks import layers as layer_jobs
 from benchmarks.family import Obvious
 from benchmarks.inputs import K, M
@@ -204,3 +204,6 @@ def cases() -> Iterator[Case]:
     yield from _layers(10 * K, 2 * K, 64)
     yield from _untouched(4 * M, 250 * K, 72)
     yield from _published()
+    for name, build in spellings.PROGRAMS.items():
+        function, arguments = build()
+        yield Case(f"{name}, accelerated", jsegment.accelerate(function), function, arguments)

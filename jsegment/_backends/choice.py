@@ -61,6 +61,14 @@ _FLOPS_PER_ELEMENT = 64
 # A product moves from the edges to the nodes if the edges are so many times more.
 _EDGES_PER_NODE = 2
 
+# From so many groups, a kernel is ahead of `lax.ragged_dot`, and from so many columns, of `BCOO`.
+_FEWEST_GROUPS, _NARROWEST_DENSE = 2, 2
+_NARROWEST_FOR_CSR = 40  # jaxlib has a kernel of its own for `BCSR`, which needs no row ids.
+# XLA's fused gather and scatter keeps up on rows under this width, in segments under this length.
+_FUSED_WIDTH, _FUSED_RUN = 4, 16
+# A table is copied to give it a row of fills, up to so many elements for each edge.
+_COPIED_PER_EDGE = 4
+
 # `accelerate` must add its sum to what a scatter starts from, where XLA works in place. That pass
 # costs little beside a scatter of this many times as many rows.
 ROWS_FOR_A_COPY = 4
@@ -235,6 +243,26 @@ def is_small(shape: tuple[int, ...], axis: int) -> bool:
 def worth_replacing(shape: tuple[int, ...], axis: int, table_rows: int) -> bool:
     """Whether `accelerate` takes such rows. A kernel writes a whole table, or its gradient."""
     return not is_small(shape, axis) and table_rows <= shape[axis]
+
+
+def opens_ragged_product(elements: int, groups: int) -> bool:
+    """XLA multiplies every row by every group's matrix."""
+    return groups >= _FEWEST_GROUPS and elements > _SMALL_CALL
+
+
+def opens_sparse_product(entries: int, width: int, csr: bool = False) -> bool:
+    return width >= (_NARROWEST_FOR_CSR if csr else _NARROWEST_DENSE) and not is_small(
+        (entries, width), 0
+    )
+
+
+def fuses_gather(width: int, edges: int, segments: int) -> bool:
+    """Whether a kernel is ahead of XLA's own fusion of a gather and a scatter."""
+    return width >= _FUSED_WIDTH or edges >= _FUSED_RUN * segments
+
+
+def copies_table(elements: int, edges: int) -> bool:
+    return elements <= _COPIED_PER_EDGE * edges
 
 
 def pairs_gradients(spec: Spec, shapes: Shapes) -> bool:

@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jsegment._backends.choice import Limits
 from jsegment._primitive.lowering import memory_of, platform_of
-from jsegment._programs import jaxprs, residuals
+from jsegment._programs import jaxprs, residuals, spellings
 from jsegment._programs.jaxprs import Atom, evaluate, stays_outside, variables
 from jsegment._programs.rewriting import rewritten
 
@@ -29,7 +29,7 @@ T = TypeVar("T")
 primitive = Primitive("jsegment_call")
 primitive.multiple_results = True
 # The parameters that hold bodies. Those of the custom rules are only the values.
-_BODIES = {name: (key,) for name, key in jaxprs.DIFFERENTIATED_GROUPS.items()} | {
+BODIES = {name: (key,) for name, key in jaxprs.DIFFERENTIATED_GROUPS.items()} | {
     "scan": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
     "cond": ("branches",),
@@ -96,7 +96,7 @@ def _equation(
 def _indexes(equations: Sequence[JaxprEqn]) -> bool:
     """Whether there is a gather or a scatter that is not in a call yet."""
     return any(
-        each.primitive.name.startswith(("gather", "scatter", "jsegment"))
+        each.primitive.name.startswith(("gather", "scatter", "jsegment", *spellings.PRIMITIVES))
         or any(_indexes(x.eqns) for x in jaxprs_in_params(each.params))
         for each in equations
         if each.primitive is not primitive
@@ -116,7 +116,7 @@ def _entered(equation: JaxprEqn, limits: Limits) -> JaxprEqn:
             )
         return known[limits] or body
 
-    bodies = {key: enter(equation.params[key]) for key in _BODIES.get(equation.primitive.name, ())}
+    bodies = {key: enter(equation.params[key]) for key in BODIES.get(equation.primitive.name, ())}
     return equation.replace(params=equation.params | bodies)
 
 
@@ -272,6 +272,8 @@ def _lower(
         return mlir.lower_fun(functools.partial(evaluate, jaxpr))(ctx, *values)
 
 
+# The rewrite opens any composite primitive in the program, so JAX need not.
+primitive.is_high = lambda *avals, **params: False  # type: ignore[method-assign]
 ad.primitive_jvps[primitive] = _jvp
 ad.primitive_transposes[primitive] = _transpose
 batching.fancy_primitive_batchers[primitive] = _batch

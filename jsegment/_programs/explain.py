@@ -19,7 +19,7 @@ from jsegment._backends.spec import Operands, Roles, Spec
 from jsegment._primitive import matrices, pairs
 from jsegment._primitive.core import primitive
 from jsegment._primitive.lowering import REWRITES
-from jsegment._programs import call, jaxprs
+from jsegment._programs import call, jaxprs, spellings
 from jsegment._programs.jaxprs import Atom
 from jsegment._programs.regions import Region
 from jsegment._programs.rewriting import rewritten
@@ -50,6 +50,8 @@ class _Where(NamedTuple):
     memory: int | None
     source: str
     scope: str = ""
+    accelerated: bool = False
+    hidden_by: str | None = None  # The outermost primitive around it that is not entered.
 
     def at(self, equation: JaxprEqn) -> "_Where":
         scope = "/".join(filter(None, (self.scope, str(equation.source_info.name_stack))))
@@ -119,14 +121,37 @@ def _steps(jaxpr: Jaxpr, outer: _Where) -> Iterator[Step]:
             continue
         if equation.primitive in (primitive, pairs.primitive, matrices.primitive):
             yield from _calls(equation, outer.at(equation))
+        elif equation.primitive.name.startswith(("scatter", *spellings.PRIMITIVES)):
+            yield from _untaken(equation, outer.at(equation))
+            continue
         if choices := equation.params.get("branches_platforms"):
             name = outer.platform.name
             inner = [inner[[not each or name in each for each in choices].index(True)]]
         if equation.primitive.name == "shard_map":
             yield from _on_each_device(equation, outer.at(equation))
             continue
+        hides = None if equation.primitive.name in call.BODIES else equation.primitive.name
         for each in inner:
-            yield from _steps(each, outer.at(equation))
+            yield from _steps(each, outer.at(equation)._replace(hidden_by=outer.hidden_by or hides))
+
+
+def _untaken(equation: JaxprEqn, where: _Where) -> Iterator[Step]:
+    """What no rule has seen. A rule accounts for the scatters that it passes over."""
+    name = equation.primitive.name
+    if where.hidden_by:
+        reason = f"it is inside {where.hidden_by}, which accelerate does not enter. Put it in there"
+    elif not where.accelerated:
+        reason = "it is not inside jsegment.accelerate. Wrap the function in that"
+    elif name in spellings.PRIMITIVES:
+        reason = "a kernel takes it only on CPU, and for one large matrix of floats at a time"
+    else:
+        return
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    callers = (x.file_name for x in frames if not x.file_name.startswith(jaxprs.LIBRARY_FOLDERS[0]))
+    if not next(callers, "").startswith(jaxprs.LIBRARY_FOLDERS[1]):
+        yield where._replace(scope=where.scope or "jax").step(
+            _described(equation), Route.xla.value, reason
+        )
 
 
 def _on_each_device(equation: JaxprEqn, where: _Where) -> list[Step]:
@@ -159,7 +184,7 @@ def _rewrites(equation: JaxprEqn, where: _Where) -> Iterator[Step]:
         yield where.at(moved).step(f"the product in {_described(moved)}", "the nodes", reason)
     for region in account.regions:
         yield _region(region, account.policy, where)
-    yield from _steps(jaxpr, where)
+    yield from _steps(jaxpr, where._replace(accelerated=True, hidden_by=None))
     for scatter, why in account.passed_over:
         reason = (why is PassedOver.platform and account.policy.no_kernels) or why.value
         yield where.at(scatter).step(

@@ -12,7 +12,9 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.lax import GatherScatterMode
 
-from jsegment._backends.choice import worth_replacing
+from jsegment._backends.choice import is_small
+from jsegment._backends.xla import narrow
+from jsegment._dtypes import INT32_MAX
 from jsegment._programs import pieces
 from jsegment._programs.jaxprs import Atom, Shape, is_static, shape_of, size_of, variables
 from jsegment._programs.pieces import Index, Node, Rows, call
@@ -43,25 +45,58 @@ class RowOp(NamedTuple):
     axis: int  # Of the rows in its result.
 
 
-def index_of(equation: JaxprEqn, rows: Atom) -> tuple[Index, int] | None:
-    """The index and its axis, if a gather or a scatter moves whole `rows` along one axis."""
-    (table, array, *_), params = equation.invars, equation.params
-    windows, collapsed, mapped, batched, index_batched = map(tuple, params["dimension_numbers"])
-    whole, given, moved = shape_of(table), shape_of(array), shape_of(rows)
-    if len(mapped) != 1 or collapsed != mapped or len(moved) != len(whole) or given[-1:] != (1,):
-        return None
-    axis = mapped[0]
+class Indexed(NamedTuple):
+    """A gather or a scatter, as one of whole rows by one vector of ids."""
+
+    ids: Index
+    axis: int
+    span: int  # How many axes of its rows run over the edges.
+    table: Shape  # These two have one axis in the place of several.
+    rows: Shape
+
+
+def merged(shape: Shape, axis: int, span: int) -> Shape:
+    return (*shape[:axis], math.prod(shape[axis : axis + span]), *shape[axis + span :])
+
+
+def index_of(equation: JaxprEqn, rows: Atom) -> Indexed | None:
+    """The ids may have any rank, and may point into several neighbouring axes."""
+    operands: list[Atom] = list(equation.invars)
+    (table, array, *_), mode = operands, equation.params["mode"]
+    windows, collapsed, mapped, batched, index_batched = map(
+        tuple, equation.params["dimension_numbers"]
+    )
+    whole, moved = shape_of(table), shape_of(rows)
+    axis, depth, span = min(mapped, default=0), len(mapped), len(shape_of(array)) - 1 - len(batched)
+    flat_table, flat_rows = merged(whole, axis, depth), merged(moved, axis, span)
     if (
-        windows != tuple(each for each in range(len(whole)) if each not in (*batched, axis))
-        or moved[:axis] + moved[axis + 1 :] != whole[:axis] + whole[axis + 1 :]
+        min(depth, span) < 1
+        or not collapsed == tuple(sorted(mapped)) == tuple(range(axis, axis + depth))
+        or windows
+        != tuple(x for x in range(len(moved)) if x not in (*batched, *range(axis, axis + span)))
+        or flat_rows[:axis] + flat_rows[axis + 1 :] != flat_table[:axis] + flat_table[axis + 1 :]
         or (*batched, axis) != tuple(sorted((*batched, axis)))
         or index_batched != tuple(range(len(batched)))
-        or params["mode"] not in _MODES
-        or array.aval.dtype not in (np.int32, np.int64)  # type: ignore[attr-defined]
+        or mode not in _MODES
+        or max(flat_table[axis], flat_rows[axis]) > INT32_MAX - 2
     ):
         return None
+    if depth > 1:
+        gathers = equation.primitive.name == "gather"
+        clips = mode is GatherScatterMode.CLIP or (
+            gathers and mode is GatherScatterMode.PROMISE_IN_BOUNDS
+        )
+        places = tuple(x - axis for x in mapped)
+        array = call(
+            pieces.raveled, array, sizes=whole[axis : axis + depth], places=places, clips=clips
+        )
+    elif array.aval.dtype not in (np.int32, np.int64):
+        array = call(narrow, array)
     batch = tuple(whole[each] if each in batched else 1 for each in range(axis)) if batched else ()
-    return Index(array, whole[axis], params["mode"], batch, params["indices_are_sorted"]), axis
+    ordered = equation.params["indices_are_sorted"] and depth == span == 1
+    return Indexed(
+        Index(array, flat_table[axis], mode, batch, ordered), axis, span, flat_table, flat_rows
+    )
 
 
 def row_op(equation: JaxprEqn, result: Atom, axis: int, shared: bool) -> RowOp | None:
@@ -174,25 +209,32 @@ class Forms:
         return equation if plain else None
 
     def is_all(self, atom: Atom, value: object) -> bool:
-        while equation := self.maker(atom, "broadcast_in_dim", "pvary"):
+        while equation := self.maker(atom, "broadcast_in_dim", "pvary", "reshape"):
             atom = equation.invars[0]
         return isinstance(atom, Literal) and bool(np.all(np.asarray(atom.val) == value))
 
-    def rows(self, atom: Atom, depth: int = 0) -> Rows | None:
-        """The value as a gather, where one is worth taking apart."""
+    def rows(self, atom: Atom, depth: int = 0, span: int = 1) -> Rows | None:
+        """The value as a gather worth taking apart, with `span` axes of edges merged into one."""
         equation = self.maker(atom)
         if equation is None or not equation.invars or depth > _DEEPEST:
             return None
         source: Atom = equation.invars[0]
         if equation.primitive.name == "gather" and atom.aval.dtype in TAKEN:
-            index, axis = index_of(equation, atom) or (None, 0)
-            if index and worth_replacing(shape_of(atom), axis, index.bound):
-                fill = equation.params["fill_value"]
-                fill = None if fill is None else np.asarray(fill).item()
-                # One NaN, since no two others are equal.
-                return Rows(source, index, axis, shape_of(atom), fill if fill == fill else np.nan)
-            return None
-        if equation.primitive.name not in _ROW_OPS or not (rows := self.rows(source, depth + 1)):
+            found = index_of(equation, atom)
+            if found is None or found.span != span or is_small(found.rows, found.axis):
+                return None
+            table = (
+                source
+                if shape_of(source) == found.table
+                else call(lax.reshape, source, new_sizes=found.table)
+            )
+            fill = equation.params["fill_value"]
+            fill = None if fill is None else np.asarray(fill).item()
+            # One NaN, since no two others are equal.
+            return Rows(table, found.ids, found.axis, found.rows, fill if fill == fill else np.nan)
+        if equation.primitive.name not in _ROW_OPS or not (
+            rows := self.rows(source, depth + 1, span)
+        ):
             return None
         if equation.primitive.name == "convert_element_type":
             widens = (
@@ -200,16 +242,18 @@ class Forms:
             )
             table = call(lax.convert_element_type, rows.table, new_dtype=np.float32)
             return replace(rows, table=table) if widens else None
-        op = row_op(equation, atom, rows.axis, shared=not rows.index.batch)
+        op = row_op(equation, atom, rows.axis, shared=not rows.index.batch) if span == 1 else None
         return op and replace(rows, table=op.apply(rows.table), axis=op.axis, shape=shape_of(atom))
 
     def factors(self, atom: Atom, depth: int = 0) -> list[Factor]:
         """The value as a product. Its shape may be larger than that of all the factors."""
         equation, shape = self.maker(atom), shape_of(atom)
         whole = [Factor(atom, shape, self.rows(atom))]
-        if whole[0].rows or not equation or atom.aval.dtype not in REARRANGED or depth > _DEEPEST:
+        if whole[0].rows or not equation or depth > _DEEPEST:
             return whole
         name = equation.primitive.name
+        if atom.aval.dtype not in REARRANGED and name != "broadcast_in_dim":
+            return whole
 
         def inner(x: Atom, places: dict[int, int] | None = None) -> list[Factor]:
             if places is None:
@@ -242,6 +286,41 @@ class Forms:
         if views and not len(equation.params["dimension_numbers"][0][0]):
             return [factor for view in views for factor in inner(view.own, view.places())]
         return whole
+
+    def edge_axes(self, factors: list[Factor]) -> tuple[int, int] | None:
+        """The first axis of edges of a gather among these, and how many it has."""
+        for each in factors:
+            if each.rows:
+                return each.rows.axis, 1
+            for span in range(2, len(each.shape) + 1) if isinstance(each.value, Var) else ():
+                if rows := self.rows(each.value, span=span):
+                    return rows.axis, span
+        return None
+
+    def merging(self, factors: list[Factor], shape: Shape, axis: int, span: int) -> list[Factor]:
+        """The factors of a product of `shape`, once its axes of edges are one."""
+        if span == 1:
+            return factors
+        edges, flat = shape[axis : axis + span], merged(shape, axis, span)
+
+        def one(factor: Factor) -> Factor:
+            own, short = factor.shape[axis : axis + span], merged(factor.shape, axis, span)
+            table = call(lax.reshape, factor.value, new_sizes=short)
+            if own == edges or short[axis] == 1:
+                rows = self.rows(factor.value, span=span) if isinstance(factor.value, Var) else None
+                return Factor(table, short, rows)
+            # To repeat rows along an axis of edges is to gather them.
+            spread = (*factor.shape[:axis], *edges, *factor.shape[axis + span :])
+            long = merged(spread, axis, span)
+            value = call(
+                lax.reshape, call(jnp.broadcast_to, factor.value, shape=spread), new_sizes=long
+            )
+            wide = long == flat and math.prod(long) > long[axis]
+            return Factor(
+                value, long, Rows(table, pieces.repeating(own, edges), axis, long) if wide else None
+            )
+
+        return list(map(one, factors))
 
 
 _ROW_OPS = (

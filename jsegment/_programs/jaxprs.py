@@ -67,15 +67,25 @@ def walk(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
 
 
 def stays_outside(equation: JaxprEqn) -> bool:
-    """Whether it has effects or a loop, and so no place in a call. A search does no harm."""
+    """Whether it has effects, options or a loop, and so no place in a call. A search may be in."""
     atoms: list[Atom] = [*equation.invars, *equation.outvars]
     if equation.effects or not all(isinstance(x.aval, jax.core.ShapedArray) for x in atoms):
         return True
-    loops = [x for x in walk([equation]) if x.primitive.name in _LOOPS]
+    inside = list(walk([equation]))
+    if any(x.primitive.name == "jit" and _has_options(x) for x in inside):
+        return True
+    loops = [x for x in inside if x.primitive.name in _LOOPS]
     results: list[Atom] = [x for loop in loops for x in loop.outvars]
     return any(jax.dtypes.issubdtype(x.aval.dtype, np.inexact) for x in results) or any(
         x.primitive.name.startswith("scatter") for x in walk(loops)
     )
+
+
+def _has_options(jit: JaxprEqn) -> bool:
+    params = jit.params
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    options = (*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"])
+    return any(isinstance(x, jax.sharding.Sharding) for x in shardings) or any(options)
 
 
 def program(
@@ -175,12 +185,7 @@ class Splicer:
     def _is_group(self, equation: JaxprEqn) -> bool:
         if equation.primitive.name not in self._groups or equation.effects:
             return False
-        params = equation.params
-        if equation.primitive.name != "jit":
-            return True
-        shardings = (*params["in_shardings"], *params["out_shardings"])
-        options = (*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"])
-        return not any(isinstance(x, jax.sharding.Sharding) for x in shardings) and not any(options)
+        return equation.primitive.name != "jit" or not _has_options(equation)
 
     def _after_barrier(self, checkpoint: JaxprEqn, operands: list[Atom]) -> list[Atom]:
         """Keeps a checkpoint's second pass apart from its first, as its own lowering does."""

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import GatherScatterMode
 
+from jsegment._backends.choice import copies_table
 from jsegment._backends.spec import Op
 from jsegment._backends.xla import narrow
 from jsegment._backends.xla_scatter import align
@@ -74,6 +75,13 @@ class Rows:
     shape: Shape = static()
     fill: float | None = static(default=None)
 
+    def can_be_read(self) -> bool:
+        """By a kernel that clamps. To add rows of fills must cost less than the gather."""
+        return (
+            self.index.mode is not GatherScatterMode.FILL_OR_DROP
+            or self.index.bound <= self.shape[self.axis]
+        )
+
 
 def _each(axes: int, function: Callable[..., Array], *arrays: Array | None) -> Array:
     """Maps a function over leading axes, which broadcast."""
@@ -84,6 +92,27 @@ def _each(axes: int, function: Callable[..., Array], *arrays: Array | None) -> A
     given = [x[0] if x is not None and len(x) == 1 else x for x in arrays]
     inner = functools.partial(_each, axes - 1, function)
     return jax.vmap(inner, mapped, axis_size=size)(*given)
+
+
+def raveled(indices: Array, *, sizes: Shape, places: Shape, clips: bool) -> Array:
+    """One id for several, which are each clamped, or else make it -1 if any is out of range."""
+    parts = [narrow(lax.index_in_dim(indices, x, -1)) for x in range(len(sizes))]
+    inside = [jnp.clip(x, 0, sizes[place] - 1) for x, place in zip(parts, places, strict=True)]
+    ids = added(
+        *(x * math.prod(sizes[place + 1 :]) for x, place in zip(inside, places, strict=True))
+    )
+    valid = functools.reduce(operator.and_, map(operator.eq, parts, inside))
+    return ids if clips else jnp.where(valid, ids, -1)
+
+
+def repeating(own: Shape, edges: Shape) -> Index:
+    """The place of each edge in an array that is broadcast to the edges' axes."""
+    places = call(lax.reshape, call(lax.iota, dtype=np.int32, size=math.prod(own)), new_sizes=own)
+    ordered = all(
+        x == y or math.prod(own[i:]) == 1 for i, (x, y) in enumerate(zip(own, edges, strict=True))
+    )
+    ids = call(jnp.broadcast_to, places, shape=edges)
+    return Index(ids, math.prod(own), GatherScatterMode.PROMISE_IN_BOUNDS, ordered=ordered)
 
 
 def with_ends(to: Index) -> Index:
@@ -137,12 +166,22 @@ def scattered(to: Index, rows: Rows | None, factor: Array | None, *, axis: int, 
         if rows is None or table is None or index is None:
             assert factor is not None
             return reduction(op)(edges, factor, None, result(factor))
-        zero = rows.index.mode is GatherScatterMode.FILL_OR_DROP and rows.fill == 0
-        if not (zero and op is Op.sum and factor is None):
+        fills = rows.index.mode is GatherScatterMode.FILL_OR_DROP and op is Op.sum
+        apart = fills and (rows.fill == 0 or not copies_table(table.size, len(index)))
+        if not apart:
             table, index = _readable(rows, table, index)
-            edges = replace(edges, clamped=(*edges.clamped, "indices"))
-        edges = replace(edges, indices=index, table_rows=len(table))
-        return Gathered(reduction(op), factor, 1, table.dtype)(edges, table, None, result(table))
+        clamped = (*edges.clamped, "indices") if not apart else edges.clamped
+        both = replace(edges, indices=index, table_rows=len(table), clamped=clamped)
+        total = Gathered(reduction(op), factor, 1, table.dtype)(both, table, None, result(table))
+        if not apart or rows.fill == 0:
+            return total
+        # The kernel dropped the edges that read a fill.
+        filled = jnp.asarray(rows.fill, total.dtype) * (
+            1 if factor is None else factor.astype(total.dtype)
+        )
+        missing = (index < 0) | (index >= len(table))
+        terms = jnp.where(missing if factor is None else align(missing, factor), filled, 0)
+        return total + align(reduction(op)(edges, terms, None, total.dtype), total)
 
     table, index = (rows.table, rows.index.at(axis)) if rows else (None, None)
     return _each(axis, one, to.at(axis), table, index, factor)
@@ -162,10 +201,19 @@ def summed(to: Index, rows: Array, *, axis: int) -> Array:
     return jnp.moveaxis(one(to.at(0), jnp.moveaxis(rows, axis, 0)), 0, axis)
 
 
+def counts(to: Index, *, axis: int) -> Array:
+    return _each(axis, lambda ids: _into(to, ids).counts(), to.at(axis))
+
+
+def counted(to: Index, *, axis: int, rank: int, dtype: np.dtype) -> Array:
+    """A sum of ones, in rows of so many axes."""
+    totals = counts(to, axis=axis).astype(accumulator(dtype))
+    return lax.expand_dims(totals, range(axis + 1, rank))
+
+
 def where_reached(to: Index, x: Array, *, axis: int) -> Array:
     """Zeros in the rows that no edge has, since 0 × inf is not 0."""
-    counts = _each(axis, lambda ids: _into(to, ids).counts(), to.at(axis))
-    return jnp.where(align(counts > 0, x), x, 0)
+    return jnp.where(align(counts(to, axis=axis) > 0, x), x, 0)
 
 
 def whole(rows: Rows) -> Index:

@@ -5,20 +5,18 @@ Last, kernels take the scatters that are left.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jsegment._backends import choice, why_no_kernels
 from jsegment._backends.choice import Limits, Platform, Policy
 from jsegment._primitive.core import varying_alike
-from jsegment._programs import jaxprs, pieces, regions, rules
+from jsegment._programs import jaxprs, pieces, regions, rules, spellings
 from jsegment._programs.forms import Forms
-from jsegment._programs.jaxprs import Atom
 from jsegment._programs.regions import Region
 from jsegment._programs.rules import PassedOver, Replacement
 from jsegment._programs.sums import Scope
@@ -38,10 +36,31 @@ def rewritten(
 ) -> tuple[Jaxpr, Account]:
     asked = "implementation='xla' asks for it" if limits.implementation == "xla" else None
     policy = choice.policy(limits, platform, memory, asked or why_no_kernels(platform))
-    first = _Replacer(jaxprs.spliced(program, jaxprs.Merger()), policy, last=False)
+    first = _Replacer(jaxprs.spliced(program, _Opener(policy)), policy, last=False)
     looped, found = regions.in_blocks(first.result, policy)
     last = _Replacer(looped, policy, last=True)
     return last.result, Account(policy, first.moved + last.moved, found, last.passed_over)
+
+
+class _Opener(jaxprs.Merger):
+    """Spells out JAX's own composite primitives, and those that are segment ops in disguise."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self._has_kernels = policy.on_cpu and not policy.no_kernels
+
+    def append(self, equation: JaxprEqn) -> None:
+        primitive, avals = equation.primitive, [x.aval for x in equation.invars]
+        function: Any = self._has_kernels and spellings.spelled_out(equation)
+        if function:
+            function = functools.partial(_typed, function, _types(equation))
+        elif primitive.is_high(*avals, **equation.params):
+            function = functools.partial(primitive.to_lojax, **equation.params)
+        else:
+            super().append(equation)
+            return
+        with equation.ctx.manager:
+            self.inline(jaxprs.traced(function, avals), equation.invars, equation)
 
 
 class _Replacer(jaxprs.Merger):
@@ -69,8 +88,7 @@ class _Replacer(jaxprs.Merger):
             self.append(equation)
             return
         atoms, tree = jax.tree.flatten(found.results)
-        results: Sequence[Atom] = equation.outvars
-        types = tuple((x.aval.dtype, x.aval.manual_axis_type.varying) for x in results)
+        results, types = equation.outvars, _types(equation)
         with equation.ctx.manager:
             call = jaxprs.traced(
                 lambda *x: _evaluated(jax.tree.unflatten(tree, x), types), [x.aval for x in atoms]
@@ -81,9 +99,21 @@ class _Replacer(jaxprs.Merger):
         self.moved += [(equation, found.moved)] if found.moved else []
 
 
+def _types(equation: JaxprEqn) -> tuple[Any, ...]:
+    return tuple(x.aval for x in equation.outvars)
+
+
+def _typed(function: Callable[..., Array], types: Sequence[Any], *operands: Array) -> list[Array]:
+    return _as([function(*operands)], types)
+
+
+def _as(arrays: Sequence[Array], types: Sequence[Any]) -> list[Array]:
+    return [
+        varying_alike([x.astype(aval.dtype).reshape(aval.shape)], aval.manual_axis_type.varying)[0]
+        for x, aval in zip(arrays, types, strict=True)
+    ]
+
+
 @functools.partial(jax.jit, static_argnums=1)
-def _evaluated(
-    trees: list[pieces.Node], types: tuple[tuple[np.dtype, frozenset[str]], ...]
-) -> list[Array]:
-    pairs = zip(pieces.evaluate(trees), types, strict=True)
-    return [varying_alike([x.astype(dtype)], varying)[0] for x, (dtype, varying) in pairs]
+def _evaluated(trees: list[pieces.Node], types: tuple[Any, ...]) -> list[Array]:
+    return _as(pieces.evaluate(trees), types)

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from jsegment._backends.choice import (
     ROWS_FOR_A_COPY,
+    fuses_gather,
     is_small,
     repeats_rows,
     saved_by_moving,
@@ -20,26 +21,33 @@ from jsegment._backends.choice import (
 from jsegment._backends.spec import Op
 from jsegment._backends.xla_scatter import identity
 from jsegment._programs import forms, pieces
-from jsegment._programs.forms import Contraction, Factor
+from jsegment._programs.forms import Contraction, Factor, Indexed
 from jsegment._programs.jaxprs import Atom, Shape, is_static, shape_of, size_of
-from jsegment._programs.pieces import Index, Node, Rows, call
-from jsegment._programs.sums import Scope, Sums, take_rows
+from jsegment._programs.pieces import Node, Rows, call
+from jsegment._programs.sums import Scope, Sums, are_weights, take_rows
 
 SCATTERS = {"scatter-add": Op.sum, "scatter-max": Op.max, "scatter-min": Op.min}
 
 
 class PassedOver(enum.Enum):
-    """Why a scatter is left as it was."""
+    """Why a scatter is left as it was, and what its author can do."""
 
     platform = "there is no kernel for it"
-    nested = "it is inside a primitive that accelerate does not enter"
-    kind = "it is not a sum, a max or a min"
-    types = "an array is empty, explicitly sharded or of a symbolic size"
-    dtype = "the kernels do not take its dtype"
-    layout = "it does not move whole rows by one vector of signed indices"
-    small = "it is so small that XLA's inline loop costs less than a call"
-    sparse = "it touches few of its operand's rows, which XLA does in place"
-    extreme = "it is a max or a min with a start or a mode of its own"
+    kind = "it is not a sum, a max or a min. For a product, call jsegment.ops.segment_prod"
+    types = (
+        "an array is empty, explicitly sharded or of a symbolic size. Use shard_map or fixed sizes"
+    )
+    dtype = "the kernels do not take its dtype. Use a real float, or int32"
+    layout = "its ids do not pick whole rows. Move the indexed axes to the front, and slice first"
+    small = "it is so small that XLA's inline loop costs less than a call. Nothing needs to change"
+    sparse = (
+        "it touches few of its operand's rows, which XLA does in place. Nothing needs to change"
+    )
+    short = "XLA is as fast on a gather of narrow rows into short segments. Nothing needs to change"
+    extreme = (
+        "it is a max or a min with a start or a mode of its own. Take jax.ops.segment_max or "
+        "segment_min, and then compare that with the start"
+    )
 
 
 class Replacement(NamedTuple):
@@ -62,60 +70,87 @@ def _scatter(scope: Scope, equation: JaxprEqn) -> Replacement | PassedOver:
     op, updates, dtype = SCATTERS.get(equation.primitive.name), equation.invars[2], start.aval.dtype
     if op is None:
         return PassedOver.kind
-    if dtype not in forms.TAKEN:
-        return PassedOver.dtype
-    to, axis = forms.index_of(equation, updates) or (None, 0)
-    if to is None:
+    found = forms.index_of(equation, updates)
+    if found is None:
         return PassedOver.layout
-    if is_small(shape_of(updates), axis):
+    known, to, axis = scope.known, found.ids, found.axis
+    factors = known.merging(known.factors(updates), shape_of(updates), axis, found.span)
+    counts = op is Op.sum and all(each.shape[axis] == 1 for each in factors)
+    if dtype not in forms.TAKEN and not (counts and dtype.kind in "iu"):
+        return PassedOver.dtype
+    if is_small(found.rows, axis):
         return PassedOver.small
-    fresh = scope.known.is_all(start, identity(op, dtype))
-    if not worth_replacing(shape_of(updates), axis, to.bound * (1 if fresh else ROWS_FOR_A_COPY)):
+    fresh = known.is_all(start, identity(op, dtype))
+    if not worth_replacing(found.rows, axis, to.bound * (1 if fresh else ROWS_FOR_A_COPY)):
         return PassedOver.sparse
+    edges = found.rows[axis]
+    if take_rows(factors, found.rows, axis)[0] and not fuses_gather(
+        math.prod(found.rows) // edges, edges, to.bound
+    ):
+        return PassedOver.short
     if op is Op.sum:
-        return _sum(scope, to, updates, axis, None if fresh else start)
+        return _sum(scope, found, updates, None if fresh else start)
     if scope.policy.no_kernels:
         return PassedOver.platform
     if not fresh or to.mode is not lax.GatherScatterMode.FILL_OR_DROP:
         return PassedOver.extreme
-    rows = scope.known.rows(updates)
-    given = (rows, None) if rows and rows.axis == axis else (None, updates)
-    return Replacement([call(pieces.scattered, to, *given, axis=axis, op=op)])
+    rows = known.rows(updates, span=found.span)
+    if rows and rows.axis == axis and rows.can_be_read():
+        return Replacement([call(pieces.scattered, to, rows, None, axis=axis, op=op)])
+    whole = call(lax.reshape, updates, new_sizes=found.rows)
+    return Replacement([call(pieces.scattered, to, None, whole, axis=axis, op=op)])
 
 
 def _sum(
-    scope: Scope, to: Index, updates: Atom, axis: int, start: Atom | None
+    scope: Scope, scatter: Indexed, updates: Atom, start: Atom | None
 ) -> Replacement | PassedOver:
-    found = Sums(scope, to).of(updates, axis)
+    to, axis = scatter.ids, scatter.axis
+    found = Sums(scope, to, scatter.span).of(updates, axis)
     if not (found.kernel or found.moved):
         return PassedOver.platform
-    # The gradient of the matrix needs the same totals, with those of the ids out of range.
-    if found.moved:
+    if found.moved:  # The matrix's gradient needs the same totals, and those of ids out of range.
         to = pieces.with_ends(to)
         found = Sums(scope, to).of(updates, axis)
-        total = call(pieces.where_reached, to, found.value, axis=axis)
+    total = call(pieces.where_reached, to, found.value, axis=axis) if found.scaled else found.value
+    if found.moved:
         total = call(pieces.without_ends, total, axis=axis)
-    else:
-        total = (
-            call(pieces.where_reached, to, found.value, axis=axis) if found.scaled else found.value
-        )
-    total = total if start is None else call(pieces.added, start, total)
+    if start is not None:
+        total = call(pieces.added, call(lax.reshape, start, new_sizes=scatter.table), total)
     return Replacement([total], "after the sum" if found.moved else None)
 
 
 def _reduced(scope: Scope, factors: list[Factor], like: Atom, axes: Shape) -> Replacement | None:
-    """A product with a gather in it, summed over the edges or over the last axes of each row."""
-    shape, dtype = shape_of(like), like.aval.dtype
-    axis = next((each.rows.axis for each in factors if each.rows), None)
-    if axis is None or scope.policy.no_kernels or dtype not in forms.REARRANGED:
+    """A product with a gather in it, summed over the edges, over bags of them, or within rows."""
+    given, dtype = shape_of(like), like.aval.dtype
+    edges = scope.known.edge_axes(factors)
+    if edges is None or scope.policy.no_kernels or dtype not in forms.REARRANGED:
         return None
+    axis, span = edges
+    factors, shape = (
+        scope.known.merging(factors, given, axis, span),
+        forms.merged(given, axis, span),
+    )
+    if take_rows(factors, shape, axis)[0] is None:
+        return None
+    across = given[axis : axis + span]
+    bags = tuple(1 if axis + place in axes else size for place, size in enumerate(across))
+    within = tuple(x if x < axis else x - span + 1 for x in axes if not axis <= x < axis + span)
+    if bags == across:
+        return _dotted(factors, shape, dtype, axis, within)
+    # XLA is as fast on scalars, and on the sum of all the rows of a bare gather.
+    plain = math.prod(shape) == shape[axis] or len(factors) == math.prod(bags) == 1
+    if plain or not are_weights(factors, shape, dtype, axis):
+        return None
+    totals = Sums(scope, pieces.repeating(bags, across)).of_product(factors, shape, dtype, axis)
+    return Replacement([call(jnp.sum, totals.value, axis=within)])
+
+
+def _dotted(
+    factors: list[Factor], shape: Shape, dtype: np.dtype, axis: int, axes: Shape
+) -> Replacement | None:
     rows, others = take_rows(factors, shape, axis)
-    if rows is None:
+    if rows is None or not all(each.rows.can_be_read() for each in factors if each.rows):
         return None
-    if axis in axes:
-        over_all = Sums(scope, pieces.whole(rows)).of_product(factors, shape, dtype, axis)
-        narrower = others and 2 * over_all.cost < math.prod(shape)
-        return Replacement([call(jnp.sum, over_all.value, axis=axes)]) if narrower else None
     kept = len(shape) - len(axes)
     if not axes or sorted(axes) != list(range(kept, len(shape))):
         return None
@@ -149,13 +184,22 @@ def _reduce_sum(scope: Scope, equation: JaxprEqn) -> Replacement | None:
 
 def _dot_general(scope: Scope, equation: JaxprEqn) -> Replacement | None:
     views = forms.contractions(equation)
-    (left, right), (summed, batch) = equation.invars, equation.params["dimension_numbers"]
+    summed, batch = equation.params["dimension_numbers"]
     if not views or not len(summed[0]):
         return None
-    axes = tuple(range(len(shape_of(left))))
-    if shape_of(left) == shape_of(right) and all((*batch[x], *summed[x]) == axes for x in (0, 1)):
-        factors = scope.known.factors(left) + scope.known.factors(right)
-        return _reduced(scope, factors, left, tuple(summed[0]))
+    # As `einsum` gives it, a product of arrays whose axes line up, and a sum over some of them.
+    for view in views:
+        own, other = shape_of(view.own), shape_of(view.other)
+        leading = tuple(range(len(other)))
+        if all((*batch[x], *summed[x]) == leading for x in (0, 1)) and (
+            len(batch[0]) or own == other
+        ):
+            aligned = (*other, *[1] * (len(own) - len(other)))
+            weights = [Factor(call(lax.reshape, view.other, new_sizes=aligned), aligned)]
+            factors = scope.known.factors(view.own)
+            factors += scope.known.factors(view.other) if own == other else weights
+            if reduced := _reduced(scope, factors, view.own, tuple(summed[0])):
+                return reduced
     found = next(filter(None, (_by_parts(scope, view) for view in views)), None)
     return found and Replacement([found], "before the gather")
 
@@ -249,10 +293,10 @@ def _split(scope: Scope, equation: JaxprEqn) -> Replacement | None:
         reader = known.readers[part][0] if len(known.readers[part]) == 1 else None
         if reader is None or reader.primitive.name != "scatter-add" or reader.invars[2] is not part:
             return False
-        to, axis = forms.index_of(reader, part) or (None, 0)
+        to = forms.index_of(reader, part)
         saved = saved_by_moving(view.flops() * size_of(part) // size_of(whole), scope.policy)
         pays = size_of(view.other) - saved < size_of(part)
-        return to is not None and pays and repeats_rows(shape_of(part)[axis], to.bound)
+        return bool(to and to.span == 1 and pays and repeats_rows(to.rows[to.axis], to.ids.bound))
 
     if not any(map(moves, equation.outvars)):
         return None

@@ -1,10 +1,12 @@
 """Moves a sum by one index back through what is linear, while that leaves less to do."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jsegment._backends.choice import Policy, is_weight, repeats_rows, saved_by_moving
@@ -36,8 +38,8 @@ class Sum(NamedTuple):
 
 
 class Sums:
-    def __init__(self, scope: Scope, to: Index) -> None:
-        self._scope, self._known, self._to = scope, scope.known, to
+    def __init__(self, scope: Scope, to: Index, span: int = 1) -> None:
+        self._scope, self._known, self._to, self._span = scope, scope.known, to, span
         self._found: dict[tuple[int, int], Sum] = {}
 
     def of(self, atom: Atom, axis: int, depth: int = 0) -> Sum:
@@ -50,13 +52,13 @@ class Sums:
     def of_product(self, factors: list[Factor], shape: Shape, dtype: np.dtype, axis: int) -> Sum:
         """One kernel, which gathers and weighs the rows too."""
         rows, others = take_rows(factors, shape, axis)
-        if rows is None and all(each.shape[axis] == 1 for each in others):
-            ones = (1,) * axis + (shape[axis],) + (1,) * (len(shape) - axis - 1)
-            others.append(Factor(call(jnp.ones, shape=ones, dtype=dtype), ones))
         own = [each for each in others if each.shape[axis] > 1]
         values = [each.value for each in own]
         factor = call(pieces.multiplied, *values) if len(own) > 1 else next(iter(values), None)
-        total = call(pieces.scattered, self._to, rows, factor, axis=axis, op=Op.sum)
+        if rows is None and factor is None:
+            total = call(pieces.counted, self._to, axis=axis, rank=len(shape), dtype=dtype)
+        else:
+            total = call(pieces.scattered, self._to, rows, factor, axis=axis, op=Op.sum)
         if shared := [each.value for each in others if each.shape[axis] == 1]:
             total = call(pieces.multiplied, total, *shared)
         result = (*shape[:axis], self._to.bound, *shape[axis + 1 :])
@@ -68,17 +70,20 @@ class Sums:
         )
 
     def _directly(self, atom: Atom, axis: int) -> Sum:
-        shape, dtype, scope = shape_of(atom), atom.aval.dtype, self._scope
-        if scope.policy.no_kernels is None:
-            factors = self._known.factors(atom)
-            fused = self.of_product(factors, shape, dtype, axis)
-            own = [x for x in take_rows(factors, shape, axis)[1] if x.shape[axis] > 1]
-            width = pieces.joint([each.shape for each in own]) // shape[axis]
+        shape, dtype, known = (
+            forms.merged(shape_of(atom), axis, self._span),
+            atom.aval.dtype,
+            self._known,
+        )
+        if self._scope.policy.no_kernels is None:
+            factors = known.merging(known.factors(atom), shape_of(atom), axis, self._span)
+            own = [x.value for x in take_rows(factors, shape, axis)[1] if x.shape[axis] > 1]
             # Wide rows that are computed may do better in blocks.
-            given = len(own) == 1 and all(map(self._known.is_input, jax.tree.leaves(own[0].value)))
-            if scope.last or given or is_weight(width, size_of(atom) // shape[axis], dtype):
-                return fused
-        return Sum(call(pieces.summed, self._to, atom, axis=axis), size_of(atom) + shape[axis])
+            given = len(own) == 1 and all(map(known.is_input, jax.tree.leaves(own[0])))
+            if self._scope.last or given or are_weights(factors, shape, dtype, axis):
+                return self.of_product(factors, shape, dtype, axis)
+        rows = call(lax.reshape, atom, new_sizes=shape)
+        return Sum(call(pieces.summed, self._to, rows, axis=axis), size_of(atom) + shape[axis])
 
     def _earlier(self, atom: Atom, axis: int, depth: int) -> Sum | None:
         equation = self._known.maker(atom)
@@ -94,6 +99,8 @@ class Sums:
                 scaled=a.scaled or b.scaled,
                 moved=a.moved or b.moved,
             )
+        if self._span > 1:
+            return None
         if views := forms.contractions(equation):
             return next(filter(None, (self._before(x, atom, axis, depth) for x in views)), None)
         if self._scope.policy.no_kernels and not self._known.has_one_reader(atom):
@@ -137,6 +144,12 @@ class Sums:
 def _is_tame(atom: Atom) -> bool:
     """Whether it and its reciprocal are finite."""
     return isinstance(atom, Literal) and bool(np.all(np.isfinite(atom.val) & (atom.val != 0)))
+
+
+def are_weights(factors: list[Factor], shape: Shape, dtype: np.dtype, axis: int) -> bool:
+    """Whether those that differ between edges are narrow, but for one gather."""
+    own = [x.shape for x in take_rows(factors, shape, axis)[1] if x.shape[axis] > 1]
+    return is_weight(pieces.joint(own) // shape[axis], math.prod(shape) // shape[axis], dtype)
 
 
 def take_rows(factors: list[Factor], shape: Shape, axis: int) -> tuple[Rows | None, list[Factor]]:

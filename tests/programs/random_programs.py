@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import sparse
 
 NODES, EDGES, HEADS, WIDTH = 9, 351, 3, 8
 MODES = [None, "clip", "fill", "promise_in_bounds"]
@@ -180,3 +181,91 @@ def program(seed):
         return h + k.sum() / EDGES if seed % 8 == 1 else h
 
     return wrap(layer)
+
+
+BAGS = 27, 13
+
+
+def _bagged(p, s, mode):
+    return p["x"].at[s.reshape(BAGS)].get(mode=mode, fill_value=0.5 if mode == "fill" else None)
+
+
+def _weights(p):
+    return p["w"].reshape(*BAGS, HEADS, 1)
+
+
+def _large_table(p, s, r, mode):
+    table = jnp.tile(p["x"], (40, 1, 1))
+    rows = table.at[s.reshape(BAGS) * 31].get(mode=mode, fill_value=2 if mode == "fill" else None)
+    return (rows * _weights(p)).sum(1) + rows.sum(1)
+
+
+def _grid(p, s, r, mode):
+    """Every index has its own bound."""
+    rows = p["y"].at[r, s // 3].get(mode=mode, fill_value=0 if mode == "fill" else None)
+    rows = jnp.tile(rows, 3) * p["w"][:, :1]
+    return jnp.ones((2, 5, 4, 3 * WIDTH)).at[r // 5, s, s % 5].add(rows, mode=mode)
+
+
+def _experts(p, s, r, mode):
+    """The groups fall short of the rows, or run past them."""
+    sizes = jnp.zeros(NODES, np.int32).at[r].add(2 if mode == "clip" else 1)
+    return jax.lax.ragged_dot(p["e"].reshape(EDGES, -1), jnp.tile(p["x"], (1, WIDTH, 1)), sizes)
+
+
+def _coordinates(p, s, r, mode):
+    matrix = sparse.BCOO((p["w"][:, 0], jnp.stack([r, s], 1)), shape=(NODES, NODES))
+    x = p["x"].reshape(NODES, -1)
+    return matrix @ x if mode in (None, "clip") else x.T @ matrix
+
+
+def _compressed(p, s, r, mode):
+    offsets = jnp.cumsum(jnp.zeros(NODES + 1, np.int32).at[r % NODES + 1].add(s < 99))
+    columns = jnp.where(jnp.arange(EDGES) < offsets[-1], s % NODES, NODES)
+    matrix = sparse.BCSR((p["w"][:, 0], columns, offsets), shape=(NODES, NODES))
+    return matrix @ jnp.tile(p["x"].reshape(NODES, -1), 2)
+
+
+def _counts(p, s, r, mode):
+    many = jnp.tile(r, 13)
+    bins = jnp.bincount(many, length=NODES)
+    return p["x"][:, 0, 0] / bins.clip(1) * jnp.zeros(NODES).at[many].add(p["a"][0, 0], mode=mode)
+
+
+def _solved(p, s, r, mode):
+    def times(x):
+        once = _zeros(x).at[r % NODES].add(x[s % NODES])
+        return 9999 * x + _zeros(x).at[s % NODES].add(once[r % NODES])
+
+    return jax.scipy.sparse.linalg.cg(times, 9999 * p["x"], tol=1e-14)[0]
+
+
+# Segment ops under other names. Each takes the floats, both ends and a mode.
+SPELLINGS = {
+    "bags": lambda p, s, r, mode: _bagged(p, s, mode).mean(1),
+    "bags by column": lambda p, s, r, mode: (_bagged(p, s, mode) * _weights(p)).sum((0, 3)),
+    "bags by einsum": lambda p, s, r, mode: jnp.einsum(
+        "bl,blhd->bhd", p["w"][:, 0].reshape(BAGS), _bagged(p, s, mode)
+    ),
+    "bags of a large table": _large_table,
+    "neighbour lists": lambda p, s, r, mode: (_bagged(p, s, mode) * p["e"][:27, None]).sum(-1),
+    "cells": lambda p, s, r, mode: (
+        _zeros(p["x"]).at[r.reshape(BAGS)].add(_bagged(p, s, mode) * _weights(p), mode=mode)
+    ),
+    "max over cells": lambda p, s, r, mode: (
+        jnp.full_like(p["x"], -jnp.inf)
+        .at[r.reshape(BAGS)]
+        .max(_bagged(p, s, mode), mode="drop")
+        .clip(-9)
+    ),
+    "unsigned ids": lambda p, s, r, mode: (
+        _zeros(p["x"]).at[r.astype(np.uint32)].add(p["x"][s.astype(np.int8)], mode=mode)
+    ),
+    "grid": _grid,
+    "lookup": lambda p, s, r, mode: p["x"].at[s].get(mode=mode) * p["e"],
+    "experts": _experts,
+    "BCOO": _coordinates,
+    "BCSR": _compressed,
+    "counts": _counts,
+    "cg": _solved,
+}

@@ -1,13 +1,16 @@
 """`accelerate`, against the function that it was given."""
 
+import re
+
 import chex
 import equinox
 import jax
+import jax.ad_checkpoint
 import jax.numpy as jnp
 import jraph
 import numpy as np
 import pytest
-from jax.experimental import checkify
+from jax.experimental import checkify, sparse
 from jax.experimental.compute_on import compute_on
 from jax.experimental.xla_metadata import set_xla_metadata
 
@@ -15,7 +18,7 @@ import jsegment
 from jsegment import accelerate, explain
 from jsegment._programs import rewriting
 from tests.programs.random_programs import EDGES, HEADS_OF_MODELS, NODES, WRAPPERS, arguments
-from tests.support import KERNELS, assert_close, lowered, normal, random_ids
+from tests.support import KERNELS, assert_close, integers, lowered, normal, random_ids
 
 pytestmark = [KERNELS, pytest.mark.lenient, pytest.mark.usefixtures("on_cpu")]
 X, W = normal(NODES, 16), normal(EDGES, seed=1)
@@ -200,8 +203,8 @@ ROWS = normal(EDGES, 16)
     ("function", "reason"),
     [
         (lambda x: x.at[RECEIVERS].set(ROWS * 0), "not a sum"),
-        (lambda x: x.astype(np.int8).at[RECEIVERS].add(1), "dtype"),
-        (lambda x: x.at[RECEIVERS, SENDERS].add(W), "whole rows"),
+        (lambda x: x.astype(np.int8).at[RECEIVERS].add(np.int8(ROWS)), "dtype"),
+        (lambda x: x.at[RECEIVERS, :9].add(ROWS[:, :9]), "whole rows"),
         (lambda x: x.at[RECEIVERS[:256]].add(ROWS[:256]), "over, since it is so small"),
         (lambda x: x.at[RECEIVERS[:257]].add(ROWS[:257]), "accelerate: sum"),
         (lambda x: x.at[np.tile(RECEIVERS, 2)].add(np.tile(ROWS, (2, 1))), "they are faster"),
@@ -214,6 +217,74 @@ ROWS = normal(EDGES, 16)
 )
 def test_explain_says_why(function, reason):
     assert reason in str(agree(function, X))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "taken"),
+    [
+        (jax.lax.ragged_dot, [(257, 16), (2, 16, 4), 2], True),
+        (jax.lax.ragged_dot, [(256, 16), (2, 16, 4), 2], False),
+        (jax.lax.ragged_dot, [(257, 16), (1, 16, 4), 1], False),
+        *(
+            (lambda x, i: jax.ops.segment_sum(x[i], i, len(x)), [(n, w), 6400], taken)
+            for n, w, taken in [(400, 3, True), (401, 3, False), (401, 4, True)]
+        ),
+        *((lambda x, i: x[i.reshape(-1, 8)].sum(1), [(9, w), 6400], w > 1) for w in (1, 2)),
+        *(
+            (
+                lambda x, i: sparse.BCOO((1.0 * i, jnp.stack([i, i], 1)), shape=(9, 9)) @ x,
+                [(9, w), 6400],
+                w > 1,
+            )
+            for w in (1, 2)
+        ),
+        *(
+            (
+                lambda x, i: sparse.BCSR((1.0 * i, i, i[:10]), shape=(9, 9)) @ x,
+                [(9, w), 6400],
+                w > 39,
+            )
+            for w in (39, 40)
+        ),
+    ],
+)
+def test_a_spelling_is_left_where_xla_is_as_fast(function, shapes, taken):
+    arrays = [normal(*x) if isinstance(x, tuple) else random_ids(x, 9) for x in shapes]
+    traced = jax.jit(accelerate(function)).trace(*arrays)
+    assert (
+        "jsegment" in "".join(re.findall(r"custom_call @\w+", traced.lower().as_text()))
+    ) == taken
+    assert "@jsegment" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert taken or all(step.runs_on == "xla" for step in explain(accelerate(function), *arrays))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_ragged_products_in_half_precision_and_with_a_wider_result(dtype):
+    def product(x, w):
+        return jax.lax.ragged_dot(x, w, jnp.int32([100, 0, 150]), preferred_element_type=dtype)
+
+    arrays = (integers(*shape, dtype=jnp.bfloat16) for shape in ((300, 16), (3, 16, 4)))
+    assert "multiply the rows" in str(agree(product, *arrays))
+
+
+def test_explain_says_what_hides_a_scatter():
+    hidden = jax.custom_batching.sequential_vmap(lambda x: gcn(x))
+    assert "inside custom_vmap_call, which accelerate" in str(agree(hidden, X))
+    assert "not inside jsegment.accelerate" in str(explain(gcn, X))
+    placed = jax.jit(gcn, out_shardings=jnp.zeros(1).sharding)
+    assert "native" in str(agree(placed, X))
+
+
+@pytest.mark.newest
+def test_primitives_that_jax_spells_out_itself():
+    def layer(x):
+        named = jax.ad_checkpoint.checkpoint_name(jnp.ldexp(*jnp.frexp(x[SENDERS])), "rows")
+        return jax.ops.segment_sum(named, jnp.searchsorted(jnp.arange(NODES), RECEIVERS), NODES)
+
+    agree(layer, X)
+    assert_close(
+        *(jax.grad(lambda x, f=f: (f(x) ** 2).sum())(X) for f in (accelerate(layer), layer))
+    )
 
 
 def test_with_no_kernel_a_plain_sum_is_left_to_xla(monkeypatch):

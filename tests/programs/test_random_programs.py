@@ -8,7 +8,7 @@ import pytest
 from jsegment import accelerate
 from jsegment._backends import choice
 from jsegment._programs import rewriting
-from tests.programs.random_programs import arguments, program
+from tests.programs.random_programs import MODES, SPELLINGS, arguments, program
 from tests.support import KERNELS
 
 pytestmark = [KERNELS, pytest.mark.lenient, pytest.mark.usefixtures("on_cpu", "x64")]
@@ -60,7 +60,7 @@ _SHARES = [
 @pytest.mark.parametrize(
     "seed",
     [
-        pytest.param(x, marks=pytest.mark.newest if x % 4 == 3 or x % 8 == 2 else pytest.mark.once)
+        pytest.param(x, marks=pytest.mark.newest if x % 11 < 2 else pytest.mark.once)
         for x in range(210)
     ],
 )
@@ -76,6 +76,27 @@ def test_a_random_program(seed, monkeypatch):
     text = got.as_text()
     has_loops = text.count("stablehlo.while") > expected.as_text().count("stablehlo.while")
     assert has_loops if seed % 2 else as_on_a_gpu or has_loops or "jsegment_cpu" in text
+    _compare(got, expected, arrays)
+
+
+@pytest.mark.parametrize("mode", range(len(MODES)))
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_another_spelling(name, mode):
+    turn = list(SPELLINGS).index(name) + mode
+
+    def function(*arrays):
+        return jnp.sin(SPELLINGS[name](*arrays, MODES[mode]))
+
+    # A batch of sparse or ragged matrices is left to XLA, and a lookup's value has no scatter.
+    shares = {"lookup": 2, "experts": 5, "BCOO": 5, "BCSR": 5}.get(name, len(_SHARES))
+    form = FORMS[_SHARES[turn % shares]]
+    arrays = arguments(turn)
+    got, expected = (jax.jit(form(function, x)).lower(*arrays) for x in (accelerate, lambda f: f))
+    assert "jsegment_cpu" in got.as_text()
+    _compare(got, expected, arrays)
+
+
+def _compare(got, expected, arrays):
     results = (map(np.asarray, jax.tree.leaves(x.compile()(*arrays))) for x in (got, expected))
     for a, b in zip(*results, strict=True):
         finite = np.isfinite(b)
