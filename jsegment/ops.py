@@ -116,7 +116,7 @@ def _reduce(
         return given(rows, ids, size, *hints, mode, out_sharding)
     size = _size(size, ids)
     graph = Graph(checks.Ids(checks.safe(ids), size, known_sorted=bool(hints[0])))
-    options = Options(f"ops.{name}", out_sharding=out_sharding)
+    options = Options(name=f"ops.{name}", out_sharding=out_sharding)
     dtype = jax.dtypes.canonicalize_dtype(rows.dtype)
     return run(Scatter(op, rule), graph, rows, None, dtype, Layout(0, 1, (size,)), options)
 

@@ -14,9 +14,9 @@ OutSharding = jax.P | jax.NamedSharding | None
 TieRule = Literal["all", "split", "first"]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """One call's options, in the order of the signatures. `name` is that of its function."""
+    """One call's options. `name` is that of its function."""
 
     name: str
     axis: int = 0

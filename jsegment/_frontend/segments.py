@@ -63,7 +63,7 @@ class Segments:
         segment_ids: ArrayLike, num_segments: int | None = None, *, validate: Validate = True
     ) -> Segments:
         """From ids in any order and of any rank. The arguments are those of `segment_sum`."""
-        Options("Segments", validate=validate)
+        Options(name="Segments", validate=validate)
         ids = checks.integers(segment_ids, "segment_ids")
         size = checks.infer_num_segments(ids) if num_segments is None else num_segments
         size = checks.static_size(size, "num_segments")
@@ -176,7 +176,7 @@ def _checked(
     given: ArrayLike, name: str, num_rows: int | None, validate: Validate
 ) -> tuple[HostOrDevice, int]:
     """Checks lengths or offsets, and gives them with the number of rows."""
-    Options("Segments", validate=validate)
+    Options(name="Segments", validate=validate)
     vector, pointers = checks.integers(given, name), name == "offsets"
     if vector.ndim != 1 or (pointers and vector.shape[0] == 0):
         raise ValueError(

@@ -41,7 +41,9 @@ def gather_dot(
         >>> jsegment.gather_dot(nodes, [0, 1, -1], nodes, [1, 1, 0]).tolist()
         [11.0, 25.0, 0.0]
     """
-    options = Options("gather_dot", 0, fill_value, validate, implementation)
+    options = Options(
+        name="gather_dot", fill_value=fill_value, validate=validate, implementation=implementation
+    )
     (rows, own), (others, other) = values(sources, "sources"), values(targets, "targets")
     _check_alike(rows, "sources", others, "targets")
     dtype = summed(jnp.result_type(own, other))
@@ -85,7 +87,12 @@ def segment_attention(
         >>> jsegment.segment_attention(query, key, value, [0, 1], [0, 0]).tolist()
         [[2.0], [0.0]]
     """
-    options = Options("segment_attention", 0, None, validate, implementation, axis_name)
+    options = Options(
+        name="segment_attention",
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+    )
     given = {"query": query, "key": key, "value": value}
     (queries, keys, rows), dtypes = zip(
         *(values(x, name, real_for=options.name) for name, x in given.items()), strict=True

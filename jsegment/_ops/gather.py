@@ -79,7 +79,12 @@ def gather_reduce(
         [[5.5, 11.0], [10.0, 20.0]]
     """
     options = Options(
-        "gather_reduce", 0, fill_value, validate, implementation, axis_name, out_sharding
+        name="gather_reduce",
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
     )
     one_of(op, "op", (*REDUCTIONS, *_SPREADS))
     # A variance has the dtypes and the fill of a mean.

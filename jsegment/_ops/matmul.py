@@ -36,7 +36,7 @@ def segment_matmul(
         >>> jsegment.segment_matmul([[3, 2], [3, 2], [3, 2]], weights, [1, 0, -1]).tolist()
         [[1.0], [5.0], [0.0]]
     """
-    options = Options("segment_matmul", 0, None, validate, implementation)
+    options = Options(name="segment_matmul", validate=validate, implementation=implementation)
     (rows, own), (matrices, other) = values(data, "data"), values(weights, "weights")
     if rows.ndim < 2 or matrices.ndim != 3 or rows.shape[-1] != matrices.shape[1]:
         raise ValueError(

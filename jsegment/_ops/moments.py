@@ -49,13 +49,13 @@ def segment_var(
         [1.0]
     """
     options = Options(
-        "segment_var",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_var",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     rows, dtype = values(data, "data")
@@ -84,13 +84,13 @@ def segment_std(
         [2.0, 0.0]
     """
     options = Options(
-        "segment_std",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_std",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     rows, dtype = values(data, "data")
@@ -122,13 +122,13 @@ def segment_normalize(
         [-1.0, 1.0, 0.0]
     """
     options = Options(
-        "segment_normalize",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_normalize",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     rows, dtype = values(data, "data")

@@ -41,7 +41,14 @@ def segment_argmax(
         >>> jsegment.segment_argmax([5, 7, 7, 2], [0, 0, 0, 2]).tolist()
         [1, -1, 3]
     """
-    options = Options("segment_argmax", axis, fill_value, validate, implementation, where=where)
+    options = Options(
+        name="segment_argmax",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        where=where,
+    )
     rows, _ = values(data, "data", real_for=options.name)
     dtype = jax.dtypes.canonicalize_dtype(int)
     return over_segments(
@@ -66,7 +73,14 @@ def segment_argmin(
         >>> jsegment.segment_argmin([5, 7, 5, 2], [0, 0, 0, 2]).tolist()
         [0, -1, 3]
     """
-    options = Options("segment_argmin", axis, fill_value, validate, implementation, where=where)
+    options = Options(
+        name="segment_argmin",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        where=where,
+    )
     rows, _ = values(data, "data", real_for=options.name)
     dtype = jax.dtypes.canonicalize_dtype(int)
     return over_segments(
@@ -91,7 +105,14 @@ def segment_median(
         >>> jsegment.segment_median([9, 1, 2, 4, 5], [0, 0, 0, 1, 1]).tolist()
         [2.0, 4.5]
     """
-    options = Options("segment_median", axis, fill_value, validate, implementation, where=where)
+    options = Options(
+        name="segment_median",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        where=where,
+    )
     return _quantiles(0.5, data, segment_ids, num_segments, options)
 
 
@@ -120,7 +141,14 @@ def segment_quantile(
         >>> jsegment.segment_quantile([0, 10, 20], [0, 0, 0], q=[0.25, 1]).tolist()
         [[5.0], [20.0]]
     """
-    options = Options("segment_quantile", axis, fill_value, validate, implementation, where=where)
+    options = Options(
+        name="segment_quantile",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        where=where,
+    )
     return _quantiles(q, data, segment_ids, num_segments, options)
 
 

@@ -1,5 +1,6 @@
 """The twelve reductions."""
 
+import dataclasses
 from collections.abc import Hashable
 
 from jax import Array
@@ -22,7 +23,7 @@ def reduce(
 ) -> Array:
     rows, dtype = values(data, "data", real_for=options.name if reduction.ties else None)
     dtype = reduction.dtype(dtype)
-    options.fill_value = reduction.fill(options.fill_value, dtype)
+    options = dataclasses.replace(options, fill_value=reduction.fill(options.fill_value, dtype))
     return over_segments(
         reduction,
         rows,
@@ -79,13 +80,13 @@ def segment_sum(
         [3.0, 0.0, 4.0]
     """
     options = Options(
-        "segment_sum",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_sum",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     return reduce(descriptions.SUM, data, segment_ids, num_segments, options, needs_order=True)
@@ -113,13 +114,13 @@ def segment_mean(
         [1.5, 0.0, 4.0]
     """
     options = Options(
-        "segment_mean",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_mean",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     return reduce(descriptions.MEAN, data, segment_ids, num_segments, options, needs_order=True)
@@ -147,13 +148,13 @@ def segment_sqrt_n(
         [5.0, 7.0]
     """
     options = Options(
-        "segment_sqrt_n",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_sqrt_n",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     return reduce(descriptions.SQRT_N, data, segment_ids, num_segments, options, needs_order=True)
@@ -182,13 +183,13 @@ def segment_prod(
         [6.0, 1.0, 4.0]
     """
     options = Options(
-        "segment_prod",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_prod",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     return reduce(descriptions.PROD, data, segment_ids, num_segments, options, needs_order=True)
@@ -226,13 +227,13 @@ def segment_max(
         [2.0, 0.0, 4.0]
     """
     options = Options(
-        "segment_max",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_max",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     reduction = descriptions.SORTED_MAX.with_ties(ties, tie_atol)
@@ -263,13 +264,13 @@ def segment_min(
         [1.0, 0.0, 4.0]
     """
     options = Options(
-        "segment_min",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_min",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     reduction = descriptions.SORTED_MIN.with_ties(ties, tie_atol)
@@ -299,13 +300,13 @@ def unsorted_segment_sum(
         [2.0, 5.0]
     """
     options = Options(
-        "unsorted_segment_sum",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="unsorted_segment_sum",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     return reduce(descriptions.SUM, data, segment_ids, num_segments, options)
@@ -331,13 +332,13 @@ def unsorted_segment_mean(
         [2.0, 2.5]
     """
     options = Options(
-        "unsorted_segment_mean",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="unsorted_segment_mean",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     return reduce(descriptions.MEAN, data, segment_ids, num_segments, options)
@@ -363,13 +364,13 @@ def unsorted_segment_sqrt_n(
         [5.0, 7.0]
     """
     options = Options(
-        "unsorted_segment_sqrt_n",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="unsorted_segment_sqrt_n",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     return reduce(descriptions.SQRT_N, data, segment_ids, num_segments, options)
@@ -395,13 +396,13 @@ def unsorted_segment_prod(
         [2.0, 4.0]
     """
     options = Options(
-        "unsorted_segment_prod",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="unsorted_segment_prod",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     return reduce(descriptions.PROD, data, segment_ids, num_segments, options)
@@ -432,13 +433,13 @@ def unsorted_segment_max(
         [2.0, 4.0]
     """
     options = Options(
-        "unsorted_segment_max",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="unsorted_segment_max",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     reduction = descriptions.MAX.with_ties(ties, tie_atol)
@@ -470,13 +471,13 @@ def unsorted_segment_min(
         [2.0, 1.0]
     """
     options = Options(
-        "unsorted_segment_min",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="unsorted_segment_min",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     reduction = descriptions.MIN.with_ties(ties, tie_atol)

@@ -31,7 +31,13 @@ def segment_count(
         >>> jsegment.segment_count([2, 0, -1, 2]).tolist()
         [1, 0, 2]
     """
-    options = Options("segment_count", 0, None, validate, implementation, axis_name, out_sharding)
+    options = Options(
+        name="segment_count",
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
+    )
     ids = read_ids(segment_ids, num_segments, validate)
     layout = Layout(0, ids.array.ndim, (ids.bound,))
     return run(_count, Graph(ids), ids.array, None, INT32, layout, options)
@@ -56,7 +62,13 @@ def segment_gather(
         >>> jsegment.segment_gather([10, 20], [1, 0, -1, 1]).tolist()
         [20, 10, 0, 20]
     """
-    options = Options("segment_gather", axis, fill_value, validate, implementation)
+    options = Options(
+        name="segment_gather",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+    )
     rows, dtype = arrays.values(values, "values")
     axis, fill = normal_axis(axis, rows.shape, "values"), arrays.fill_as(fill_value, dtype)
     names = ("segment_ids", f"values.shape[{axis}]")
@@ -90,7 +102,13 @@ def segment_cumsum(
         >>> jsegment.segment_cumsum([1, 2, 4, 8], [0, 1, 0, 1]).tolist()
         [1, 2, 5, 10]
     """
-    options = Options("segment_cumsum", axis, fill_value, validate, implementation)
+    options = Options(
+        name="segment_cumsum",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+    )
     rows, dtype = arrays.values(data, "data")
     one_of(reverse, "reverse", (False, True))
     one_of(exclusive, "exclusive", (False, True))

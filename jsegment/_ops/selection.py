@@ -46,7 +46,12 @@ def segment_top_k(
         >>> values.tolist(), rows.tolist()
         ([[9.0, 5.0], [7.0, -inf]], [[1, 2], [3, -1]])
     """
-    options = Options("segment_top_k", 0, fill_value, validate, implementation)
+    options = Options(
+        name="segment_top_k",
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+    )
     rows, dtype = values(data, "data", real_for=options.name)
     one_of(largest, "largest", (False, True))
     k = static_size(k, "k")
@@ -83,7 +88,12 @@ def segment_to_dense(
         >>> dense.tolist(), mask.tolist()
         ([[5, 0], [4, 6]], [[True, False], [True, True]])
     """
-    options = Options("segment_to_dense", 0, fill_value, validate, implementation)
+    options = Options(
+        name="segment_to_dense",
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+    )
     rows, dtype = values(data, "data")
     fill = fill_as(fill_value, dtype)
     ids = read_ids(segment_ids, num_segments, validate, lambda s: check_rows(rows.shape, 0, s))
@@ -109,7 +119,12 @@ def segment_from_dense(
         >>> jsegment.segment_from_dense([[5, 0], [4, 6]], [1, 0, 1, -1]).tolist()
         [4, 5, 6, 0]
     """
-    options = Options("segment_from_dense", 0, fill_value, validate, implementation)
+    options = Options(
+        name="segment_from_dense",
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+    )
     rows, dtype = values(dense, "dense")
     if rows.ndim < 2:
         raise ValueError(f"dense has shape {rows.shape}. Pass [num_segments, max_length, ...].")

@@ -43,13 +43,13 @@ def segment_softmax(
         [0.5, 1.0, 0.5, 0.0]
     """
     options = Options(
-        "segment_softmax",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_softmax",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     rows, dtype = values(data, "data", real_for=options.name)
@@ -87,13 +87,13 @@ def segment_log_softmax(
         [0.0, -inf, -inf]
     """
     options = Options(
-        "segment_log_softmax",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_log_softmax",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     rows, dtype = values(data, "data", real_for=options.name)
@@ -132,13 +132,13 @@ def segment_logsumexp(
         [1000.0, -inf]
     """
     options = Options(
-        "segment_logsumexp",
-        axis,
-        fill_value,
-        validate,
-        implementation,
-        axis_name,
-        out_sharding,
+        name="segment_logsumexp",
+        axis=axis,
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+        out_sharding=out_sharding,
         where=where,
     )
     rows, dtype = values(data, "data", real_for=options.name)

@@ -54,7 +54,9 @@ def edge_map(
         >>> jsegment.edge_map(gaps, [0, 1, -1], [1, 0, 0], sources=x, targets=x).tolist()
         [4.0, -4.0, 0.0]
     """
-    options = Options("edge_map", 0, fill_value, validate, implementation)
+    options = Options(
+        name="edge_map", fill_value=fill_value, validate=validate, implementation=implementation
+    )
     graph, inputs = _read(fn, senders, receivers, None, Inputs(sources, targets, edges), options)
     rows = jax.P(*explicit.spec_of(jax.tree.leaves(graph)[0]))
     return _run(
@@ -90,7 +92,13 @@ def edge_reduce(
         >>> jsegment.edge_reduce(gaps, [1, 2, 0], [0, 0, 2], sources=x, targets=x).tolist()
         [17.0, 0.0, 1.0]
     """
-    options = Options("edge_reduce", 0, fill_value, validate, implementation, axis_name)
+    options = Options(
+        name="edge_reduce",
+        fill_value=fill_value,
+        validate=validate,
+        implementation=implementation,
+        axis_name=axis_name,
+    )
     one_of(op, "op", tuple(REDUCTIONS))
     reduction = REDUCTIONS[op].with_ties("split", None)
     inputs = Inputs(sources, targets, edges)
