@@ -103,6 +103,15 @@ class Operands(NamedTuple, Generic[T]):
     def present(self) -> dict[str, T]:
         return {role: value for role, value in self._asdict().items() if value is not None}
 
+    def graph(self) -> "Operands[T]":
+        """Only the operands that say what each edge joins."""
+        return Operands(
+            ids=self.ids,
+            ids_order=self.ids_order,
+            indices=self.indices,
+            indices_order=self.indices_order,
+        )
+
     def having(self, role: str, value: object) -> "Operands[T]":
         fields = self._asdict()
         fields[role] = value

@@ -56,7 +56,9 @@ def _jvp(
 def _of_deviation(spec: Spec, operands: Operands[Array], moved: dict[str, Array]) -> list[Array]:
     """A deviation's tangent is a sum of products, whose factors each join the operand like them."""
     wide = accumulator(spec.dtype)
-    plain = Operands(*operands[:7])
+    plain = operands.graph()._replace(
+        table=operands.table, weights=operands.weights, segments=operands.segments
+    )
 
     def times(sign: int, factors: dict[Slot, Array | None]) -> Array:
         joined, outside = plain, jnp.asarray(sign, wide)
@@ -109,7 +111,7 @@ def _transposed(
     operands = Operands.named(roles, values)._replace(fill=None).having(linear, None)
     if spec.scale is not Scale.none:
         counting = replace(spec, dtype=INT32, scale=Scale.none, factor=Factor.none)
-        counts = bind(counting, Operands(*operands[:4]))
+        counts = bind(counting, operands.graph())
         cotangent = scaled(cotangent.astype(accumulator(spec.dtype)), counts, spec.scale)
     if (held := getattr(operands, spec.slot.name)) is not None:
         # A table was mapped to a table, so the cotangent joins it, and does not replace it.

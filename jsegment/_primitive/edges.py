@@ -138,8 +138,19 @@ class Edges:
             clamped=self.clamped,
             verbatim=self.verbatim,
         )
-        graph = self.ids, self.ids_order, self.indices, self.indices_order
-        factors = terms.table, terms.weights, terms.segments
-        probes = probe.rows, probe.weights, probe.center, probe.offset
-        fill = None if fill is None else jnp.asarray(fill, spec.dtype)
-        return bind(spec, Operands(*graph, *factors, *probes, fill, self.mask))
+        operands = Operands(
+            ids=self.ids,
+            ids_order=self.ids_order,
+            indices=self.indices,
+            indices_order=self.indices_order,
+            table=terms.table,
+            weights=terms.weights,
+            segments=terms.segments,
+            probe=probe.rows,
+            probe_weights=probe.weights,
+            center=probe.center,
+            offset=probe.offset,
+            fill=None if fill is None else jnp.asarray(fill, spec.dtype),
+            mask=self.mask,
+        )
+        return bind(spec, operands)

@@ -24,7 +24,7 @@ def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
         fill = jnp.zeros((), spec.dtype) if operands.fill is None else operands.fill
         return jnp.where(mask, bind(spec, bare), fill)
 
-    wide, graph = accumulator(spec.dtype), Operands(operands.ids, operands.ids_order)
+    wide, graph = accumulator(spec.dtype), Operands(operands.ids, ids_order=operands.ids_order)
     if operands.fill is not None:
         counting = replace(spec, op=Op.sum, factor=Factor.none, dtype=INT32)
         counts = bind(counting, graph._replace(mask=mask))

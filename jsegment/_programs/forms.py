@@ -30,7 +30,7 @@ _MODES = (
 )
 
 
-class Factor(NamedTuple):
+class Multiplicand(NamedTuple):
     """It has as many axes as its product, and broadcasts to it."""
 
     value: Node
@@ -245,17 +245,17 @@ class Forms:
         op = row_op(equation, atom, rows.axis, shared=not rows.index.batch) if span == 1 else None
         return op and replace(rows, table=op.apply(rows.table), axis=op.axis, shape=shape_of(atom))
 
-    def factors(self, atom: Atom, depth: int = 0) -> list[Factor]:
+    def factors(self, atom: Atom, depth: int = 0) -> list[Multiplicand]:
         """The value as a product. Its shape may be larger than that of all the factors."""
         equation, shape = self.maker(atom), shape_of(atom)
-        whole = [Factor(atom, shape, self.rows(atom))]
+        whole = [Multiplicand(atom, shape, self.rows(atom))]
         if whole[0].rows or not equation or depth > _DEEPEST:
             return whole
         name = equation.primitive.name
         if atom.aval.dtype not in REARRANGED and name != "broadcast_in_dim":
             return whole
 
-        def inner(x: Atom, places: dict[int, int] | None = None) -> list[Factor]:
+        def inner(x: Atom, places: dict[int, int] | None = None) -> list[Multiplicand]:
             if places is None:
                 places = {axis: axis for axis in range(len(shape_of(x)))}
             if shape_of(x) == shape and all(axis == place for axis, place in places.items()):
@@ -264,7 +264,7 @@ class Forms:
             sizes = {place: shape_of(x)[axis] for axis, place in places.items()}
             aligned = tuple(sizes.get(place, 1) for place in range(len(shape)))
             moved = call(lax.transpose, x, permutation=order)
-            return [Factor(call(pieces.reshaped, moved, tail=aligned, keeps=0), aligned)]
+            return [Multiplicand(call(pieces.reshaped, moved, tail=aligned, keeps=0), aligned)]
 
         operands: list[Atom] = list(equation.invars)
         if any(x.aval.dtype != atom.aval.dtype for x in operands):
@@ -276,18 +276,18 @@ class Forms:
         if name == "neg":
             ones = (1,) * len(shape)
             minus = call(jnp.full, shape=ones, fill_value=-1, dtype=atom.aval.dtype)
-            return [*inner(operands[0]), Factor(minus, ones)]
+            return [*inner(operands[0]), Multiplicand(minus, ones)]
         if name == "div" and not any(each.rows for each in inner(operands[1])):
             below = inner(operands[1])
             divisor = call(pieces.multiplied, *(each.value for each in below))
             shapes = np.broadcast_shapes(*(each.shape for each in below))
-            return [*inner(operands[0]), Factor(call(lax.reciprocal, divisor), shapes)]
+            return [*inner(operands[0]), Multiplicand(call(lax.reciprocal, divisor), shapes)]
         views = contractions(equation)
         if views and not len(equation.params["dimension_numbers"][0][0]):
             return [factor for view in views for factor in inner(view.own, view.places())]
         return whole
 
-    def edge_axes(self, factors: list[Factor]) -> tuple[int, int] | None:
+    def edge_axes(self, factors: list[Multiplicand]) -> tuple[int, int] | None:
         """The first axis of edges of a gather among these, and how many it has."""
         for each in factors:
             if each.rows:
@@ -297,18 +297,20 @@ class Forms:
                     return rows.axis, span
         return None
 
-    def merging(self, factors: list[Factor], shape: Shape, axis: int, span: int) -> list[Factor]:
+    def merging(
+        self, factors: list[Multiplicand], shape: Shape, axis: int, span: int
+    ) -> list[Multiplicand]:
         """The factors of a product of `shape`, once its axes of edges are one."""
         if span == 1:
             return factors
         edges, flat = shape[axis : axis + span], merged(shape, axis, span)
 
-        def one(factor: Factor) -> Factor:
+        def one(factor: Multiplicand) -> Multiplicand:
             own, short = factor.shape[axis : axis + span], merged(factor.shape, axis, span)
             table = call(lax.reshape, factor.value, new_sizes=short)
             if own == edges or short[axis] == 1:
                 rows = self.rows(factor.value, span=span) if isinstance(factor.value, Var) else None
-                return Factor(table, short, rows)
+                return Multiplicand(table, short, rows)
             # To repeat rows along an axis of edges is to gather them.
             spread = (*factor.shape[:axis], *edges, *factor.shape[axis + span :])
             long = merged(spread, axis, span)
@@ -316,7 +318,7 @@ class Forms:
                 lax.reshape, call(jnp.broadcast_to, factor.value, shape=spread), new_sizes=long
             )
             wide = long == flat and math.prod(long) > long[axis]
-            return Factor(
+            return Multiplicand(
                 value, long, Rows(table, pieces.repeating(own, edges), axis, long) if wide else None
             )
 

@@ -21,7 +21,7 @@ from jsegment._backends.choice import (
 from jsegment._backends.spec import Op
 from jsegment._backends.xla_scatter import identity
 from jsegment._programs import forms, pieces
-from jsegment._programs.forms import Contraction, Factor, Indexed
+from jsegment._programs.forms import Contraction, Indexed, Multiplicand
 from jsegment._programs.jaxprs import Atom, Shape, is_static, shape_of, size_of
 from jsegment._programs.pieces import Node, Rows, call
 from jsegment._programs.sums import Scope, Sums, are_weights, take_rows
@@ -119,7 +119,9 @@ def _sum(
     return Replacement([total], "after the sum" if found.moved else None)
 
 
-def _reduced(scope: Scope, factors: list[Factor], like: Atom, axes: Shape) -> Replacement | None:
+def _reduced(
+    scope: Scope, factors: list[Multiplicand], like: Atom, axes: Shape
+) -> Replacement | None:
     """A product with a gather in it, summed over the edges, over bags of them, or within rows."""
     given, dtype = shape_of(like), like.aval.dtype
     edges = scope.known.edge_axes(factors)
@@ -146,7 +148,7 @@ def _reduced(scope: Scope, factors: list[Factor], like: Atom, axes: Shape) -> Re
 
 
 def _dotted(
-    factors: list[Factor], shape: Shape, dtype: np.dtype, axis: int, axes: Shape
+    factors: list[Multiplicand], shape: Shape, dtype: np.dtype, axis: int, axes: Shape
 ) -> Replacement | None:
     rows, others = take_rows(factors, shape, axis)
     if rows is None or not all(each.rows.can_be_read() for each in factors if each.rows):
@@ -195,7 +197,7 @@ def _dot_general(scope: Scope, equation: JaxprEqn) -> Replacement | None:
             len(batch[0]) or own == other
         ):
             aligned = (*other, *[1] * (len(own) - len(other)))
-            weights = [Factor(call(lax.reshape, view.other, new_sizes=aligned), aligned)]
+            weights = [Multiplicand(call(lax.reshape, view.other, new_sizes=aligned), aligned)]
             factors = scope.known.factors(view.own)
             factors += scope.known.factors(view.other) if own == other else weights
             if reduced := _reduced(scope, factors, view.own, tuple(summed[0])):

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jsegment._backends.choice import Policy, is_weight, repeats_rows, saved_by_moving
 from jsegment._backends.spec import Op
 from jsegment._programs import forms, pieces
-from jsegment._programs.forms import Contraction, Factor, Forms, RowOp
+from jsegment._programs.forms import Contraction, Forms, Multiplicand, RowOp
 from jsegment._programs.jaxprs import Atom, Shape, shape_of, size_of
 from jsegment._programs.pieces import Index, Node, Rows, call
 
@@ -49,7 +49,9 @@ class Sums:
             self._found[key] = earlier if earlier and earlier.cost < best.cost else best
         return self._found[key]
 
-    def of_product(self, factors: list[Factor], shape: Shape, dtype: np.dtype, axis: int) -> Sum:
+    def of_product(
+        self, factors: list[Multiplicand], shape: Shape, dtype: np.dtype, axis: int
+    ) -> Sum:
         """One kernel, which gathers and weighs the rows too."""
         rows, others = take_rows(factors, shape, axis)
         own = [each for each in others if each.shape[axis] > 1]
@@ -146,13 +148,15 @@ def _is_tame(atom: Atom) -> bool:
     return isinstance(atom, Literal) and bool(np.all(np.isfinite(atom.val) & (atom.val != 0)))
 
 
-def are_weights(factors: list[Factor], shape: Shape, dtype: np.dtype, axis: int) -> bool:
+def are_weights(factors: list[Multiplicand], shape: Shape, dtype: np.dtype, axis: int) -> bool:
     """Whether those that differ between edges are narrow, but for one gather."""
     own = [x.shape for x in take_rows(factors, shape, axis)[1] if x.shape[axis] > 1]
     return is_weight(pieces.joint(own) // shape[axis], math.prod(shape) // shape[axis], dtype)
 
 
-def take_rows(factors: list[Factor], shape: Shape, axis: int) -> tuple[Rows | None, list[Factor]]:
+def take_rows(
+    factors: list[Multiplicand], shape: Shape, axis: int
+) -> tuple[Rows | None, list[Multiplicand]]:
     """The first factor that is a gather of the product's whole shape, and the other factors."""
     for place, each in enumerate(factors):
         if each.rows and each.shape == shape and each.rows.axis == axis:
