@@ -18,7 +18,7 @@ from jsegment._backends.products import Product
 from jsegment._backends.protocol import Backend, UnavailableError
 from jsegment._backends.spec import Shapes, Spec
 
-BACKENDS: dict[Route, Backend] = {Route.xla: xla, Route.cpu: cpu, Route.cuda: cuda}
+BACKENDS: dict[Route, Backend] = {Route.cpu: cpu, Route.cuda: cuda}
 
 
 def decide(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:

@@ -11,6 +11,7 @@ import numpy as np
 from jsegment._backends.products import Product
 from jsegment._backends.spec import BY_COLUMN, Factor, Op, Scale, Shapes, Slot, Spec
 from jsegment._backends.xla import is_narrow
+from jsegment._backends.xla_tactics import Tactics
 from jsegment._dtypes import INT32, accumulator
 
 # A plain float32 sum of this many terms is within 1e-5 × Σ|x| in any order.
@@ -108,23 +109,23 @@ class Platform(NamedTuple):
 class Choice(NamedTuple):
     route: Route
     reason: str
-    spec: Spec  # As the back end should get it.
+    tactics: Tactics  # Only for `Route.xla`.
 
 
 def choose(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:
-    spec = replace(spec, devices=platform.devices)
     route, reason = _route(spec, shapes, platform)
     if spec.op is Op.moments and route is not Route.cpu:
         route = Route.passes
     fills = shapes.fill is not None and spec.reduces(shapes)
     if shapes.mask is not None and (route is Route.cuda or (route is Route.cpu and fills)):
         route = Route.masking
+    tactics = Tactics(devices=platform.devices)
     if route is Route.xla and platform.name == "cuda" and is_narrow(spec.features(shapes)):
         # Given the hint, XLA gives each run of rows a warp, with a thread for each column.
-        spec = replace(spec, ids_sorted=False)
+        tactics = replace(tactics, hints_order=False)
     if route is Route.xla and platform.name == "cpu" and not platform.exporting:
-        spec = _standing_in(spec, shapes) if spec.implementation is None else spec
-    return Choice(route, reason, spec)
+        tactics = _standing_in(spec, shapes, tactics) if spec.implementation is None else tactics
+    return Choice(route, reason, tactics)
 
 
 class Limits(NamedTuple):
@@ -378,17 +379,17 @@ def _differ_only_in_rows(spec: Spec, shapes: Shapes) -> bool:
     return by_column and bool(batched) and batched <= BY_COLUMN
 
 
-def _standing_in(spec: Spec, shapes: Shapes) -> Spec:
+def _standing_in(spec: Spec, shapes: Shapes, tactics: Tactics) -> Tactics:
     """How XLA is as accurate as the CPU kernel that it stands for, at the least cost."""
     if spec.op is not Op.sum or not spec.reduces(shapes):
         # A second scatter, to find the empty groups, takes longer than a pass over so few.
         few = spec.num_segments <= _SMALL_CALL
-        return replace(spec, keyed=few and _fills_vectors(math.prod(spec.features(shapes))))
+        return replace(tactics, keyed=few and _fills_vectors(math.prod(spec.features(shapes))))
     if spec.scale is not Scale.none:  # A mean may be in range where its sum is not.
-        return replace(spec, wide_totals=spec.dtype in (np.float32, jnp.bfloat16))
-    if _drifts(spec, shapes) and _has_stretches(spec, shapes):
-        return replace(spec, stretch=_STRETCH)
-    return replace(spec, wide_totals=_drifts(spec, shapes))
+        return replace(tactics, wide_totals=spec.dtype in (np.float32, jnp.bfloat16))
+    if tactics.devices == 1 and _drifts(spec, shapes) and _has_stretches(spec, shapes):
+        return replace(tactics, stretch=_STRETCH)
+    return replace(tactics, wide_totals=_drifts(spec, shapes))
 
 
 def _drifts(spec: Spec, shapes: Shapes) -> bool:
@@ -400,9 +401,8 @@ def _drifts(spec: Spec, shapes: Shapes) -> bool:
 def _has_stretches(spec: Spec, shapes: Shapes) -> bool:
     groups = max(spec.num_segments, spec.table_rows)
     few = spec.edges(shapes) <= _FEW_EDGES and groups <= _STRETCHED_SEGMENTS
-    plain = shapes.fill is None and spec.devices == 1
     width = math.prod(spec.features(shapes))
-    return few and plain and width > _WIDEST_DOUBLE and _fills_vectors(width)
+    return few and shapes.fill is None and width > _WIDEST_DOUBLE and _fills_vectors(width)
 
 
 def _fills_vectors(width: int) -> bool:

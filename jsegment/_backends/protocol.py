@@ -1,4 +1,4 @@
-"""What a back end provides. The modules `xla`, `cpu` and `cuda` each do."""
+"""What a back end of kernels provides. The modules `cpu` and `cuda` each do."""
 
 from collections.abc import Sequence
 from typing import Protocol

@@ -125,7 +125,7 @@ BY_COLUMN = frozenset({"table", "segments", "probe", "center", "offset", "mask"}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spec:
-    """Everything static about a call."""
+    """What a call means, and what its caller asked for. How XLA runs it is in `Tactics`."""
 
     slot: Slot
     dtype: np.dtype
@@ -150,11 +150,6 @@ class Spec:
     batch_rank: int = 0
     ids_sorted: bool = False  # Whether the ids are known never to decrease, with any padding last.
     implementation: str | None = None
-    # `choose` sets the rest.
-    devices: int = 1  # How many XLA may split the call over.
-    wide_totals: bool = False  # Whether XLA sums in float64.
-    stretch: int = 0  # If not 0, XLA sums each stretch of so many edges by itself.
-    keyed: bool = False  # Whether XLA finds an extreme with a fill among integers, at any shape.
 
     def edges(self, operands: Shapes) -> int:
         return operands.ids.shape[self.batch_rank]

@@ -25,22 +25,23 @@ from jsegment._backends.spec import (
     Spec,
 )
 from jsegment._backends.xla_scatter import Groups, align
+from jsegment._backends.xla_tactics import Tactics
 from jsegment._dtypes import INT32_MAX, accumulator, is_inexact, x64_enabled
 
 
-def load() -> str:
-    return f"JAX {jax.__version__}"
-
-
 def lower(
-    ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, shapes: Shapes
+    ctx: mlir.LoweringRuleContext,
+    values: Sequence[ir.Value],
+    spec: Spec,
+    shapes: Shapes,
+    tactics: Tactics,
 ) -> Lowered:
     def function(*arrays: Array) -> Array:
         operands = Operands.named(shapes.present(), arrays)
         on_cpu = tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
-        return evaluate(spec, _held_if_compared(spec, operands) if on_cpu else operands)
+        return evaluate(spec, _held_if_compared(spec, operands) if on_cpu else operands, tactics)
 
-    with jax.enable_x64(spec.wide_totals or x64_enabled()):
+    with jax.enable_x64(tactics.wide_totals or x64_enabled()):
         return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
 
 
@@ -70,9 +71,9 @@ def each_example(
     return jax.vmap(each, (axes,), axis_size=spec.shape(operands)[0])(squeezed)
 
 
-def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
+def evaluate(spec: Spec, operands: Operands[Array], tactics: Tactics) -> Array:
     if spec.batch_rank:
-        return each_example(evaluate, spec, operands)
+        return each_example(functools.partial(evaluate, tactics=tactics), spec, operands)
     if operands.indices is not None and operands.probe is not None:
         # XLA would share the gathered probe between a value and its gradient, and so hold it.
         tables = {role: x for role, x in operands.present().items() if role in BY_COLUMN}
@@ -91,24 +92,24 @@ def evaluate(spec: Spec, operands: Operands[Array]) -> Array:
     if spec.op is Op.top:
         probe = None if operands.probe is None else as_stored(operands.probe)
         return xla_ranks.top(probe, jnp.where(live, ids, INT32_MAX), spec)
-    terms = _terms(spec, operands, ids, rows)
+    terms = _terms(spec, tactics, operands, ids, rows)
     mask = operands.mask
     # A scatter drops what is outside its own range. Given `live`, XLA would hold that in memory.
-    if spec.slot is Slot.segments and spec.ids_sorted:
+    if spec.slot is Slot.segments and spec.ids_sorted and tactics.hints_order:
         # Padding goes last, and an edge with no row keeps its place, so that the order holds.
         keys = ids if spec.verbatim else jnp.where(ids < 0, INT32_MAX, ids)
         groups = Groups(keys, spec.num_segments, known_sorted=True)
         kept = has_row if mask is None else mask
-        return xla_scatter.reduce(spec, terms, kept, groups, operands.fill)
+        return xla_scatter.reduce(spec, tactics, terms, kept, groups, operands.fill)
     if spec.slot is Slot.segments:
         groups = Groups(ids if has_row is None else jnp.where(has_row, ids, -1), spec.num_segments)
-        return xla_scatter.reduce(spec, terms, mask, groups, operands.fill)
+        return xla_scatter.reduce(spec, tactics, terms, mask, groups, operands.fill)
     if spec.slot is Slot.table and rows is not None:
         groups = Groups(jnp.where(has_segment, rows, -1), spec.table_rows)
-        return xla_scatter.reduce(spec, terms, None, groups, operands.fill)
+        return xla_scatter.reduce(spec, tactics, terms, None, groups, operands.fill)
 
     live = live if mask is None else align(live, mask) & mask
-    blocks = xla_scans.Blocks(spec.devices, spec.num_segments)
+    blocks = xla_scans.Blocks(tactics.devices, spec.num_segments)
     if spec.op is Op.cumsum:
         terms = xla_scans.cumsum(terms, ids, blocks, reverse=spec.reverse, exclusive=spec.exclusive)
     elif spec.op is Op.others:
@@ -194,8 +195,10 @@ def _is_extreme_of_halves(spec: Spec, operands: Operands[Array]) -> bool:
     return plain and any(map(_is_half, given))
 
 
-def _terms(spec: Spec, operands: Operands[Array], ids: Array, rows: Array | None) -> Array:
-    dtype = np.dtype(np.float64) if spec.wide_totals else accumulator(spec.dtype)
+def _terms(
+    spec: Spec, tactics: Tactics, operands: Operands[Array], ids: Array, rows: Array | None
+) -> Array:
+    dtype = np.dtype(np.float64) if tactics.wide_totals else accumulator(spec.dtype)
     if operands.table is not None and _is_extreme_of_halves(spec, operands):
         return _widened(_gather(operands.table, rows), operands.weights, dtype)
     shape = ids.shape + spec.features(operands)

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsegment._backends.spec import Op, Scale, Spec
+from jsegment._backends.xla_tactics import Tactics
 from jsegment._dtypes import bound, is_inexact
 
 # From this many rows for each group, on average, a float32 sum is taken in two levels.
@@ -67,18 +68,23 @@ def scaled(totals: Array, counts: Array, scale: Scale) -> Array:
 
 
 def reduce(
-    spec: Spec, terms: Array, live: Array | None, groups: Groups, fill: Array | None
+    spec: Spec,
+    tactics: Tactics,
+    terms: Array,
+    live: Array | None,
+    groups: Groups,
+    fill: Array | None,
 ) -> Array:
     """Combines each group's terms. `live` marks the rows or the elements that count."""
     if terms.dtype == np.bool_:
         terms = terms.astype(np.uint8)
-    if _takes_keys(spec, terms, live, groups, fill):
+    if _takes_keys(spec, tactics, terms, live, groups, fill):
         return _by_keys(spec, terms, live, groups, fill)
     start, ones = identity(spec.op, terms.dtype), jnp.ones_like(groups.ids)
     if live is not None:
         terms, ones = jnp.where(align(live, terms), terms, start), live.astype(np.int32)
     if fill is None and spec.scale is Scale.none:
-        return _totals(spec, terms, groups).astype(spec.dtype)
+        return _totals(spec, tactics, terms, groups).astype(spec.dtype)
 
     # A hint would leave most of a GPU's warp idle on one column.
     counts = dataclasses.replace(groups, known_sorted=False).combine(Op.sum, ones)
@@ -86,21 +92,21 @@ def reduce(
     if (
         fill is not None
         and spec.scale is Scale.none
-        and spec.devices == _lanes(spec, terms, groups) == 1
+        and tactics.devices == _lanes(spec, tactics, terms, groups) == 1
     ):
         # Empty groups start from the fill, which saves a pass over the result.
         starts = jnp.where(occupied, start, fill.astype(terms.dtype))
         starts = jnp.broadcast_to(starts, (groups.size, *terms.shape[1:]))
         return groups.scatter(spec.op, starts, terms).astype(spec.dtype)
-    totals = scaled(_totals(spec, terms, groups), counts, spec.scale).astype(spec.dtype)
+    totals = scaled(_totals(spec, tactics, terms, groups), counts, spec.scale).astype(spec.dtype)
     return totals if fill is None else jnp.where(occupied, totals, fill)
 
 
-def _totals(spec: Spec, terms: Array, groups: Groups) -> Array:
-    if spec.stretch:
-        return _in_stretches(terms, groups, spec.stretch)
-    if (lanes := _lanes(spec, terms, groups)) > 1:
-        return _in_two_levels(terms, groups, lanes, spec.devices)
+def _totals(spec: Spec, tactics: Tactics, terms: Array, groups: Groups) -> Array:
+    if tactics.stretch:
+        return _in_stretches(terms, groups, tactics.stretch)
+    if (lanes := _lanes(spec, tactics, terms, groups)) > 1:
+        return _in_two_levels(terms, groups, lanes, tactics.devices)
     return groups.combine(spec.op, terms)
 
 
@@ -114,7 +120,7 @@ def _in_stretches(terms: Array, groups: Groups, rows: int) -> Array:
     return lax.optimization_barrier(functools.reduce(jnp.add, jnp.split(sums, count)))
 
 
-def _lanes(spec: Spec, terms: Array, groups: Groups) -> int:
+def _lanes(spec: Spec, tactics: Tactics, terms: Array, groups: Groups) -> int:
     """How many partial sums each group gets: a power of two."""
     rows = terms.shape[0]
     if (
@@ -123,7 +129,7 @@ def _lanes(spec: Spec, terms: Array, groups: Groups) -> int:
         or terms.dtype not in (np.float32, np.complex64)
         or any(map(jax.export.is_symbolic_dim, (rows, groups.size)))
         or not 0 < LONG * groups.size <= rows
-        or rows % spec.devices
+        or rows % tactics.devices
     ):
         return 1
     return 1 << (rows // groups.size // ROWS_IN_A_PARTIAL_SUM).bit_length() - 1
@@ -153,18 +159,23 @@ def _in_two_levels(terms: Array, groups: Groups, lanes: int, devices: int) -> Ar
 
 
 def _takes_keys(
-    spec: Spec, terms: Array, live: Array | None, groups: Groups, fill: Array | None
+    spec: Spec,
+    tactics: Tactics,
+    terms: Array,
+    live: Array | None,
+    groups: Groups,
+    fill: Array | None,
 ) -> bool:
     """Whether an extreme is found among integer keys, the lowest of which marks an empty group."""
     if spec.op not in (Op.max, Op.min) or not is_inexact(terms.dtype):
         return False
     rows, results = terms.shape[0], groups.size * math.prod(terms.shape[1:])
     # Keys take a NaN through the all-reduce of a sharded program.
-    if spec.devices > 1 or any(map(jax.export.is_symbolic_dim, (rows, results))):
+    if tactics.devices > 1 or any(map(jax.export.is_symbolic_dim, (rows, results))):
         return True
     # They cost a pass that reads and writes the result, in place of a scatter of the counts.
     columns = 1 if live is None else math.prod(live.shape[1:])
-    return fill is not None and (spec.keyed or 2 * results < (rows + 3 * groups.size) * columns)
+    return fill is not None and (tactics.keyed or 2 * results < (rows + 3 * groups.size) * columns)
 
 
 def _flip(bits: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
-from jsegment._backends import BACKENDS, decide, memory_of_device
+from jsegment._backends import BACKENDS, decide, memory_of_device, xla
 from jsegment._backends.choice import Platform, Route
 from jsegment._backends.protocol import Lowered
 from jsegment._backends.spec import Operands, Roles, Shapes, Spec
@@ -35,10 +35,12 @@ def lower(
     choice = decide(spec, shapes, platform_of(name, ctx))
     if choice.route is Route.refused:
         raise refusal(ctx, choice.reason)
-    if spec.clamped and choice.route is not Route.xla:
+    if choice.route is Route.xla:
+        return xla.lower(ctx, values, spec, shapes, choice.tactics)
+    if spec.clamped:
         return mlir.lower_fun(functools.partial(_clamped, roles, spec), False)(ctx, *values)
     if choice.route in BACKENDS:
-        return BACKENDS[choice.route].lower(ctx, values, choice.spec, shapes)
+        return BACKENDS[choice.route].lower(ctx, values, spec, shapes)
 
     def rewritten(*arrays: Array) -> Sequence[Array]:
         return [REWRITES[choice.route](spec, Operands.named(roles, arrays))]

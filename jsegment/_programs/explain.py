@@ -251,7 +251,7 @@ def _passes(
     avals: Sequence[ShapedArray], result: ShapedArray, where: _Where, roles: Roles, spec: Spec
 ) -> Iterator[Step]:
     shapes = Operands.named(roles, avals)
-    route, reason, spec = decide(spec, shapes, where.platform)
+    route, reason, _ = decide(spec, shapes, where.platform)
     if route in (Route.passes, Route.masking):
         plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
         passes = jax.make_jaxpr(REWRITES[route], static_argnums=0)(spec, plain)
