@@ -1,4 +1,4 @@
-"""The whole policy for what runs a call, and in what pieces, with every threshold that it uses."""
+"""The whole policy for what runs one call, with every threshold that it uses."""
 
 import enum
 import math
@@ -15,14 +15,14 @@ from jsegment._backends.xla_tactics import Tactics
 from jsegment._dtypes import INT32, accumulator
 
 # A plain float32 sum of this many terms is within 1e-5 × Σ|x| in any order.
-_SHORT = 160
+SHORT = 160
 # On CPU, XLA compiles this many elements into the loop around them, for less than any call costs.
-_SMALL_CALL = 4096
+SMALL_CALL = 4096
 # Unless the rows are gathered or scaled, that stays ahead up to so many edges and elements.
 _FEW_EDGES, _FEW_ELEMENTS = 512, 2**14
 # For a float32 sum of scalars, up to this many. Only long sorted runs would do better in a kernel.
 _FEW_SCALARS = 2048
-# Past _SHORT edges, it sums rows of up to this width in float64 at no cost. Wider ones get totals
+# Past SHORT edges, it sums rows of up to this width in float64 at no cost. Wider ones get totals
 # for each stretch of edges, which is cheap up to so many segments.
 _WIDEST_DOUBLE, _STRETCH, _STRETCHED_SEGMENTS = 2, 128, 64
 # Up to this many elements, an example of a batch costs the kernels more to set up than to reduce.
@@ -40,39 +40,6 @@ _FEWEST_EDGES = 2**14
 # A custom call stops fusion, so whatever it reads or writes for each edge is held in memory. Up to
 # this many elements, that is a small multiple of the ids, which are held anyway.
 _WIDEST_EDGE_ROW = 4
-
-# A block of edges has this many elements in its widest array. On CPU, its few arrays then stay in
-# the cache. Elsewhere it must fill the device for far longer than a launch, which is reasoned and
-# not measured. Up to _BLOCKS_IN_ONE blocks, the memory is not worth computing anything twice.
-_BLOCK_ELEMENTS, _DEVICE_BLOCK_ELEMENTS, _BLOCKS_IN_ONE = 2**19, 2**24, 4
-# Unless many layers together hold more than this, which glibc would map anew at every step.
-_REUSED_BYTES = 2**25
-_SHORTEST_BLOCK = 16  # However low `max_edge_bytes` is.
-# A block costs a pass over the totals that it adds to, so it has an element for every so many.
-_TOTALS_PER_ELEMENT = 4
-# Rows of up to so many bytes gain no speed from blocks. Where memory is short, only scalars stay.
-_NARROW_ROW, _SCALAR_ROW = 32, 4
-_COLUMNS_PER_WEIGHT = 8  # A wider factor is still a weight, with one for each head.
-# The flops that are worth repeating to hold a byte less: for speed, and where memory is short.
-_PRICE, _SHORT_PRICE = 128, 1024
-# By default, blocks start at this part of a device's memory, or else at so many bytes.
-_PARTS_OF_MEMORY, _UNKNOWN_MEMORY_BYTES = 4, 2**32
-# On CPU, a product does this many flops while an element is gathered or scattered.
-_FLOPS_PER_ELEMENT = 64
-# A product moves from the edges to the nodes if the edges are so many times more.
-_EDGES_PER_NODE = 2
-
-# From so many groups, a kernel is ahead of `lax.ragged_dot`, and from so many columns, of `BCOO`.
-_FEWEST_GROUPS, _NARROWEST_DENSE = 2, 2
-_NARROWEST_FOR_CSR = 40  # jaxlib has a kernel of its own for `BCSR`, which needs no row ids.
-# XLA's fused gather and scatter keeps up on rows under this width, in segments under this length.
-_FUSED_WIDTH, _FUSED_RUN = 4, 16
-# A table is copied to give it a row of fills, up to so many elements for each edge.
-_COPIED_PER_EDGE = 4
-
-# `accelerate` must add its sum to what a scatter starts from, where XLA works in place. That pass
-# costs little beside a scatter of this many times as many rows.
-ROWS_FOR_A_COPY = 4
 
 _MOST_CUDA_BATCH_AXES = 8  # As in kernels/cuda/arguments.h.
 # These have no CUDA kernel, but are only a step in the gradient of an op that has one.
@@ -126,144 +93,6 @@ def choose(spec: Spec, shapes: Shapes, platform: Platform) -> Choice:
     if route is Route.xla and platform.name == "cpu" and not platform.exporting:
         tactics = _standing_in(spec, shapes, tactics) if spec.implementation is None else tactics
     return Choice(route, reason, tactics)
-
-
-class Limits(NamedTuple):
-    """What the caller of `accelerate`, `edge_map` or `edge_reduce` asked for."""
-
-    max_edge_bytes: int | None = None
-    block_size: int | None = None
-    wants_blocks: bool = False  # On every platform, whenever there are many.
-    implementation: str | None = None
-
-
-class Widths(NamedTuple):
-    """What is held for all the edges in any case."""
-
-    narrow: int  # Rows of up to so many bytes.
-    short: int  # Up to so many rows.
-
-
-class Policy(NamedTuple):
-    """How a program is rewritten for one platform."""
-
-    on_cpu: bool
-    no_kernels: str | None  # Why there are none.
-    limit: int | None  # The bytes past which blocks are used. `None` uses them for speed.
-    block_size: int | None
-    widths: Widths
-    price: int
-
-
-class Load(NamedTuple):
-    """The sizes of a region."""
-
-    length: int
-    widest: int  # The elements of its largest array.
-    totals: int  # The elements that each block would pass over, to add to them.
-    held: int  # The bytes that blocks would save.
-    peak: int  # The bytes of per-edge values that the whole program would hold at once.
-
-
-def policy(
-    limits: Limits, platform: Platform, memory: int | None, no_kernels: str | None
-) -> Policy:
-    limit, on_cpu = limits.max_edge_bytes, platform.name == "cpu"
-    # XLA cannot split a loop over devices, so there it is the last resort too.
-    if limit is None and not limits.wants_blocks and (platform.devices > 1 or not on_cpu):
-        limit = memory // _PARTS_OF_MEMORY if memory else _UNKNOWN_MEMORY_BYTES
-    for_speed = limit is None and limits.block_size is None
-    return Policy(
-        on_cpu=on_cpu,
-        no_kernels=no_kernels,
-        limit=limit and limit * platform.devices,
-        block_size=limits.block_size,
-        widths=Widths(_NARROW_ROW, _SHORT) if for_speed else widths_to_repeat(limits),
-        price=price(limit),
-    )
-
-
-def widths_to_repeat(limits: Limits) -> Widths:
-    """What a gradient never computes again."""
-    return Widths(0, 1) if limits.block_size else Widths(_SCALAR_ROW, _SHORT)
-
-
-def price(limit: int | None) -> int:
-    return _PRICE if limit is None else _SHORT_PRICE
-
-
-def is_large(elements: int, limits: Limits, on_cpu: bool = True, peak: int = 0) -> bool:
-    """Whether a region might run in blocks, by its largest array and the bytes of all regions."""
-    block = _BLOCK_ELEMENTS if on_cpu else _DEVICE_BLOCK_ELEMENTS
-    given = limits.block_size is not None or limits.max_edge_bytes is not None
-    many = on_cpu and peak > _REUSED_BYTES
-    return given or elements > block * (1 if many else _BLOCKS_IN_ONE)
-
-
-def block_length(load: Load, policy: Policy) -> int | None:
-    """How much of a region's length a block takes, or `None` for all of it at once."""
-    elements = _BLOCK_ELEMENTS if policy.on_cpu else _DEVICE_BLOCK_ELEMENTS
-    elements = max(
-        elements, min(load.totals // _TOTALS_PER_ELEMENT, load.widest // _BLOCKS_IN_ONE**2)
-    )
-    size = max(load.length * elements // load.widest, 1)
-    if policy.block_size is not None:
-        size = policy.block_size
-    elif policy.limit is None:
-        size = size if is_large(load.widest, Limits(), policy.on_cpu, load.peak) else load.length
-    elif load.peak > policy.limit:
-        size = min(size, max(load.length * policy.limit // load.peak, _SHORTEST_BLOCK))
-    else:
-        size = load.length
-    return size if load.held and size < load.length else None
-
-
-def is_long(rows: int) -> bool:
-    return rows > _SHORT
-
-
-def is_weight(elements: int, row: int, dtype: np.dtype) -> bool:
-    """Whether a factor of a row is small enough to be held for a kernel."""
-    return elements * dtype.itemsize <= _NARROW_ROW or elements * _COLUMNS_PER_WEIGHT <= row
-
-
-def repeats_rows(edges: int, nodes: int) -> bool:
-    return edges >= _EDGES_PER_NODE * nodes
-
-
-def saved_by_moving(flops: int, policy: Policy) -> int:
-    """What it is worth, in elements held, to spare the edges a product. A GPU counts only bytes."""
-    return 1 + (flops // _FLOPS_PER_ELEMENT if policy.on_cpu else 0)
-
-
-def is_small(shape: tuple[int, ...], axis: int) -> bool:
-    """Whether rows of this shape, along `axis`, are too few to repay a call."""
-    return math.prod(shape) <= _SMALL_CALL or shape[axis] <= _SHORT
-
-
-def worth_replacing(shape: tuple[int, ...], axis: int, table_rows: int) -> bool:
-    """Whether `accelerate` takes such rows. A kernel writes a whole table, or its gradient."""
-    return not is_small(shape, axis) and table_rows <= shape[axis]
-
-
-def opens_ragged_product(elements: int, groups: int) -> bool:
-    """XLA multiplies every row by every group's matrix."""
-    return groups >= _FEWEST_GROUPS and elements > _SMALL_CALL
-
-
-def opens_sparse_product(entries: int, width: int, csr: bool = False) -> bool:
-    return width >= (_NARROWEST_FOR_CSR if csr else _NARROWEST_DENSE) and not is_small(
-        (entries, width), 0
-    )
-
-
-def fuses_gather(width: int, edges: int, segments: int) -> bool:
-    """Whether a kernel is ahead of XLA's own fusion of a gather and a scatter."""
-    return width >= _FUSED_WIDTH or edges >= _FUSED_RUN * segments
-
-
-def copies_table(elements: int, edges: int) -> bool:
-    return elements <= _COPIED_PER_EDGE * edges
 
 
 def pairs_gradients(spec: Spec, shapes: Shapes) -> bool:
@@ -321,8 +150,8 @@ def _on_cpu(spec: Spec, shapes: Shapes) -> tuple[Route, str]:
     if many and elements <= _SMALL_EXAMPLE and _differ_only_in_rows(spec, shapes):
         return Route.columns, "the examples are many and small, and share their ids"
     scalar_sum = spec.op is Op.sum and math.prod(spec.features(shapes)) == 1
-    short = spec.edges(shapes) <= (_FEW_EDGES if scalar_sum and not many else _SHORT)
-    small = short and elements <= (_SMALL_EXAMPLE if many else _SMALL_CALL)
+    short = spec.edges(shapes) <= (_FEW_EDGES if scalar_sum and not many else SHORT)
+    small = short and elements <= (_SMALL_EXAMPLE if many else SMALL_CALL)
     if (small and spec.op not in _SCANS) or _is_few(spec, shapes):
         return Route.xla, "it is so small that XLA's inline loop costs less than a call"
     return Route.cpu, "they are faster at this size"
@@ -367,7 +196,7 @@ def _shares_out(spec: Spec, shapes: Shapes, platform: Platform) -> bool:
         and platform.meshed
         and not spec.batch_rank
         and edges % platform.devices == 0
-        and edges // platform.devices > _SHORT
+        and edges // platform.devices > SHORT
         # Every device gets the whole table, and all the segments.
         and edges >= max(spec.table_rows, spec.num_segments)
     )
@@ -383,7 +212,7 @@ def _standing_in(spec: Spec, shapes: Shapes, tactics: Tactics) -> Tactics:
     """How XLA is as accurate as the CPU kernel that it stands for, at the least cost."""
     if spec.op is not Op.sum or not spec.reduces(shapes):
         # A second scatter, to find the empty groups, takes longer than a pass over so few.
-        few = spec.num_segments <= _SMALL_CALL
+        few = spec.num_segments <= SMALL_CALL
         return replace(tactics, keyed=few and _fills_vectors(math.prod(spec.features(shapes))))
     if spec.scale is not Scale.none:  # A mean may be in range where its sum is not.
         return replace(tactics, wide_totals=spec.dtype in (np.float32, jnp.bfloat16))
@@ -395,7 +224,7 @@ def _standing_in(spec: Spec, shapes: Shapes, tactics: Tactics) -> Tactics:
 def _drifts(spec: Spec, shapes: Shapes) -> bool:
     """Whether a plain float32 scatter could round too often."""
     sums = spec.op is Op.sum and spec.reduces(shapes)
-    return sums and spec.dtype == np.float32 and spec.edges(shapes) > _SHORT
+    return sums and spec.dtype == np.float32 and spec.edges(shapes) > SHORT
 
 
 def _has_stretches(spec: Spec, shapes: Shapes) -> bool:

@@ -9,8 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jsegment._backends.choice import Limits
 from jsegment._programs import call, frameworks
+from jsegment._programs.policy import Limits
 from jsegment._programs.tracing import trace
 
 P = ParamSpec("P")

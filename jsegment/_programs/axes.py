@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from jsegment._backends.choice import is_long
 from jsegment._backends.spec import Factor, Op, Scale, Slot
 from jsegment._programs.jaxprs import Atom, is_static, shape_of
+from jsegment._programs.policy import is_long
 
 Axes = tuple[int | None, ...]
 

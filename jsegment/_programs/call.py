@@ -19,10 +19,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxprs_in_p
 from jax.extend.source_info_util import new_name_stack
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jsegment._backends.choice import Limits
 from jsegment._primitive.lowering import memory_of, platform_of
 from jsegment._programs import jaxprs, residuals, spellings
 from jsegment._programs.jaxprs import Atom, evaluate, stays_outside, variables
+from jsegment._programs.policy import Limits
 from jsegment._programs.rewriting import rewritten
 
 T = TypeVar("T")

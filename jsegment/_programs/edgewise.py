@@ -15,10 +15,10 @@ from typing import NamedTuple
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jsegment._backends.choice import Widths, repeats_rows
 from jsegment._programs import axes
 from jsegment._programs.axes import Cut
 from jsegment._programs.jaxprs import Atom, bytes_of, is_static, shape_of, size_of, variables
+from jsegment._programs.policy import Widths, repeats_rows
 
 Axis = tuple[int, int]  # The `id` of an atom, and one of its axes.
 # These give the same bits however often they are computed.

@@ -14,13 +14,14 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jsegment._backends import decide, decide_product, memory_of_device, platform_name
-from jsegment._backends.choice import Platform, Policy, Route
+from jsegment._backends.choice import Platform, Route
 from jsegment._backends.spec import Operands, Roles, Spec
 from jsegment._primitive import matrices, pairs
 from jsegment._primitive.core import primitive
 from jsegment._primitive.lowering import REWRITES
 from jsegment._programs import call, jaxprs, spellings
 from jsegment._programs.jaxprs import Atom
+from jsegment._programs.policy import Policy
 from jsegment._programs.regions import Region
 from jsegment._programs.rewriting import rewritten
 from jsegment._programs.rules import PassedOver

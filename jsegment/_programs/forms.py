@@ -12,12 +12,12 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.lax import GatherScatterMode
 
-from jsegment._backends.choice import is_small
 from jsegment._backends.xla import narrow
 from jsegment._dtypes import INT32_MAX
 from jsegment._programs import pieces
 from jsegment._programs.jaxprs import Atom, Shape, is_static, shape_of, size_of, variables
 from jsegment._programs.pieces import Index, Node, Rows, call
+from jsegment._programs.policy import is_small
 
 # Products of these may be taken in another order. float16 would overflow in other places.
 REARRANGED = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jsegment._backends.choice import Limits
 from jsegment._frontend import explicit
 from jsegment._frontend.arrays import values
 from jsegment._frontend.canonical import Graph
@@ -18,6 +17,7 @@ from jsegment._frontend.segments import Segments, read_ends
 from jsegment._ops.gather import REDUCTIONS
 from jsegment._programs import messages
 from jsegment._programs.messages import Ending, Inputs, Message, PyTree
+from jsegment._programs.policy import Limits
 
 
 def edge_map(

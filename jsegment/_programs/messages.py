@@ -12,7 +12,6 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
-from jsegment._backends.choice import Limits, is_large
 from jsegment._backends.spec import Op, Scale
 from jsegment._backends.xla import narrow
 from jsegment._backends.xla_scatter import align, scaled
@@ -22,6 +21,7 @@ from jsegment._ops.descriptions import Reduction
 from jsegment._primitive import collectives, winners
 from jsegment._primitive.edges import Edges, Terms
 from jsegment._programs import call, frameworks, jaxprs
+from jsegment._programs.policy import Limits, is_large
 from jsegment._programs.tracing import trace
 
 PyTree = Any  # JAX has no type for one.

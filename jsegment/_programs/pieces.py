@@ -16,7 +16,6 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import GatherScatterMode
 
-from jsegment._backends.choice import copies_table
 from jsegment._backends.spec import Op
 from jsegment._backends.xla import narrow
 from jsegment._backends.xla_scatter import align
@@ -25,6 +24,7 @@ from jsegment._ops.gather import Gathered
 from jsegment._ops.verbatim import bounded, reduction
 from jsegment._primitive.edges import Edges
 from jsegment._programs.jaxprs import Shape
+from jsegment._programs.policy import copies_table
 from jsegment._pytree import pytree, static
 
 Node = Any  # A variable or a `Call` while a program is matched, and an array once that runs.

@@ -8,12 +8,11 @@ from typing import NamedTuple
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jsegment._backends import choice
-from jsegment._backends.choice import Load, Policy, Widths
 from jsegment._programs import axes, blocks, jaxprs
 from jsegment._programs.edgewise import Edgewise, Family, Step
 from jsegment._programs.jaxprs import bytes_of, shape_of, size_of, variables
 from jsegment._programs.keeping import ancestors, worth_keeping
+from jsegment._programs.policy import Load, Policy, Widths, block_length
 
 
 class Region(NamedTuple):
@@ -97,7 +96,7 @@ def _regions(jaxpr: Jaxpr, found: Edgewise, policy: Policy) -> Iterator[Region]:
             members = [step for step in steps if step.family == family]
             results = {x: kept[x] for x in own if found.lazy[x].family == family}
             load = _load(found, members, results, peak)
-            block = choice.block_length(load, policy)
+            block = block_length(load, policy)
             yield Region(
                 family=family, wave=wave, steps=members, kept=results, load=load, block=block
             )

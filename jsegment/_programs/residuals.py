@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from jsegment._backends import choice
-from jsegment._backends.choice import Limits
 from jsegment._programs import jaxprs
 from jsegment._programs.edgewise import Edgewise
 from jsegment._programs.jaxprs import bytes_of, size_of, stays_outside, variables
 from jsegment._programs.keeping import ancestors, worth_keeping
+from jsegment._programs.policy import Limits, is_large, price, widths_to_repeat
 
 
 class Halves(NamedTuple):
@@ -61,16 +60,14 @@ class Repeats:
         flat = earlier.replace(
             eqns=jaxprs.needed(self._splicer.equations, [*results, *wanted]), outvars=results
         )
-        found = Edgewise(flat, choice.widths_to_repeat(limits))
+        found = Edgewise(flat, widths_to_repeat(limits))
         waves: dict[int, list[Var]] = defaultdict(list)
         for x in filter(found.lazy.__contains__, wanted):
             waves[found.lazy[x].wave].append(x)
 
         peak = sum(bytes_of(x) for each in waves.values() for x in each)
         large = {
-            step.family
-            for x, step in found.lazy.items()
-            if choice.is_large(size_of(x), limits, peak=peak)
+            step.family for x, step in found.lazy.items() if is_large(size_of(x), limits, peak=peak)
         }
         held = (x for x, step in found.lazy.items() if x in found.whole or step.family not in large)
         # A kernel may yet read a copy's rows where they lie.
@@ -78,9 +75,7 @@ class Repeats:
         computed = set(jaxprs.needed(flat.eqns, results))
         # Each wave will have a loop of its own, which pays for all that it computes.
         for wave in sorted(waves, reverse=True):
-            kept |= worth_keeping(
-                found, waves[wave], kept, computed, choice.price(limits.max_edge_bytes)
-            )
+            kept |= worth_keeping(found, waves[wave], kept, computed, price(limits.max_edge_bytes))
         steps = ancestors(found, [x for each in waves.values() for x in each], kept)
         self._again = {x for step in steps for x in step.equation.outvars} - kept
 

@@ -12,11 +12,12 @@ import jax
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jsegment._backends import choice, why_no_kernels
-from jsegment._backends.choice import Limits, Platform, Policy
+from jsegment._backends import why_no_kernels
+from jsegment._backends.choice import Platform
 from jsegment._primitive.core import varying_alike
 from jsegment._programs import jaxprs, pieces, regions, rules, spellings
 from jsegment._programs.forms import Forms
+from jsegment._programs.policy import Limits, Policy, choose_policy
 from jsegment._programs.regions import Region
 from jsegment._programs.rules import PassedOver, Replacement
 from jsegment._programs.sums import Scope
@@ -35,7 +36,7 @@ def rewritten(
     program: Jaxpr, limits: Limits, platform: Platform, memory: int | None
 ) -> tuple[Jaxpr, Account]:
     asked = "implementation='xla' asks for it" if limits.implementation == "xla" else None
-    policy = choice.policy(limits, platform, memory, asked or why_no_kernels(platform))
+    policy = choose_policy(limits, platform, memory, asked or why_no_kernels(platform))
     first = _Replacer(jaxprs.spliced(program, _Opener(policy)), policy, last=False)
     looped, found = regions.in_blocks(first.result, policy)
     last = _Replacer(looped, policy, last=True)

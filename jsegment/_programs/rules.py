@@ -10,7 +10,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jsegment._backends.choice import (
+from jsegment._backends.spec import Op
+from jsegment._backends.xla_scatter import identity
+from jsegment._programs import forms, pieces
+from jsegment._programs.forms import Contraction, Indexed, Multiplicand
+from jsegment._programs.jaxprs import Atom, Shape, is_static, shape_of, size_of
+from jsegment._programs.pieces import Node, Rows, call
+from jsegment._programs.policy import (
     ROWS_FOR_A_COPY,
     fuses_gather,
     is_small,
@@ -18,12 +24,6 @@ from jsegment._backends.choice import (
     saved_by_moving,
     worth_replacing,
 )
-from jsegment._backends.spec import Op
-from jsegment._backends.xla_scatter import identity
-from jsegment._programs import forms, pieces
-from jsegment._programs.forms import Contraction, Indexed, Multiplicand
-from jsegment._programs.jaxprs import Atom, Shape, is_static, shape_of, size_of
-from jsegment._programs.pieces import Node, Rows, call
 from jsegment._programs.sums import Scope, Sums, are_weights, take_rows
 
 SCATTERS = {"scatter-add": Op.sum, "scatter-max": Op.max, "scatter-min": Op.min}

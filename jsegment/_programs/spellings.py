@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jsegment._backends.choice import opens_ragged_product, opens_sparse_product
 from jsegment._backends.products import Part, Product
 from jsegment._backends.spec import Op
 from jsegment._backends.xla import narrow
@@ -18,6 +17,7 @@ from jsegment._primitive.edges import Edges
 from jsegment._primitive.matrices import multiply
 from jsegment._programs.forms import REARRANGED
 from jsegment._programs.jaxprs import Atom, is_static, shape_of, size_of
+from jsegment._programs.policy import opens_ragged_product, opens_sparse_product
 
 Spelling = Callable[..., Array]
 

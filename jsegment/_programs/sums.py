@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jsegment._backends.choice import Policy, is_weight, repeats_rows, saved_by_moving
 from jsegment._backends.spec import Op
 from jsegment._programs import forms, pieces
 from jsegment._programs.forms import Contraction, Forms, Multiplicand, RowOp
 from jsegment._programs.jaxprs import Atom, Shape, shape_of, size_of
 from jsegment._programs.pieces import Index, Node, Rows, call
+from jsegment._programs.policy import Policy, is_weight, repeats_rows, saved_by_moving
 
 _DEEPEST = 12  # Equations that a sum is moved back through.
 

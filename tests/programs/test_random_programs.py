@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from jsegment import accelerate
-from jsegment._backends import choice
-from jsegment._programs import rewriting
+from jsegment._programs import policy, rewriting
 from tests.programs.random_programs import MODES, SPELLINGS, arguments, program
 from tests.support import KERNELS
 
@@ -65,8 +64,8 @@ _SHARES = [
     ],
 )
 def test_a_random_program(seed, monkeypatch):
-    monkeypatch.setattr(choice, "_BLOCK_ELEMENTS", 1100)
-    monkeypatch.setattr(choice, "_PRICE", [1, 8, 128][seed % 3])
+    monkeypatch.setattr(policy, "_BLOCK_ELEMENTS", 1100)
+    monkeypatch.setattr(policy, "_PRICE", [1, 8, 128][seed % 3])
     if as_on_a_gpu := seed % 5 == 0:
         monkeypatch.setattr(rewriting, "why_no_kernels", lambda platform: "it is a test")
     function, arrays, form = program(seed), arguments(seed), FORMS[_SHARES[seed % 7]]

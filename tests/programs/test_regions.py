@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks import published
 from jsegment import accelerate, explain
-from jsegment._backends import choice
-from jsegment._backends.choice import Limits, Platform
+from jsegment._backends.choice import Platform
+from jsegment._programs.policy import Limits, choose_policy
 from tests.support import KERNELS, assert_close, lowered, normal, random_ids, temporary_bytes
 
 pytestmark = [KERNELS, pytest.mark.lenient, pytest.mark.usefixtures("on_cpu")]
@@ -142,7 +142,7 @@ def test_where_blocks_start(edges, limit, platform, loops):
 
 
 def test_the_default_limit_is_a_quarter_of_the_device():
-    assert choice.policy(Limits(), Platform("cuda"), 80 * 10**9, None).limit == 20 * 10**9
+    assert choose_policy(Limits(), Platform("cuda"), 80 * 10**9, None).limit == 20 * 10**9
 
 
 @pytest.mark.parametrize("name", ["gatv2", "edge_mlp", "simulator"])
