@@ -4,7 +4,7 @@ import functools
 import warnings
 from typing import Any
 
-from jsegment._backends import cpu, cuda, xla, xla_flags
+from jsegment._backends import cpu, cuda, xla_flags
 from jsegment._backends.choice import (
     CUDA_OFF,
     EXPORTED,

@@ -70,7 +70,8 @@ def _tiles(order: Array, counts: Array) -> tuple[Array, Array]:
     tiles = -(-counts // height)
     ends, tile_ends = (jnp.cumsum(x, dtype=np.int32) for x in (counts, tiles))
     # Each segment that has rows leaves at most one tile unfilled.
-    numbers = lax.iota(np.int32, rows // height + (height > 1) * jax.core.min_dim(size, rows))
+    unfilled = jax.core.min_dim(size, rows) if height > 1 else 0
+    numbers = lax.iota(np.int32, rows // height + unfilled)
     segments = jnp.searchsorted(tile_ends, numbers, "right").astype(np.int32)
     own = jnp.minimum(segments, size - 1)
     starts = (ends - counts)[own] + (numbers - (tile_ends - tiles)[own]) * height

@@ -56,7 +56,11 @@ class Case:
     def name(self) -> str:
         shape = f"{self.edges:,} x {self.width} into {self.segments:,}"
         words = [f"{np.dtype(self.dtype).name} {self.operation.name}", shape]
-        return ", ".join(words + ["gradient"] * self.gradient + ["Segments"] * self.prepared)
+        if self.gradient:
+            words.append("gradient")
+        if self.prepared:
+            words.append("Segments")
+        return ", ".join(words)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -67,7 +67,8 @@ def values(case: Case, layout: Layout, *, on_grid: bool = True) -> Values:
         return np.round(_GRID * rng.standard_normal(shape, np.float32)) / _GRID
 
     gathers = case.operation.gathers
-    rows = draw(case.segments if gathers else case.edges, *[case.width] * (case.width > 1))
+    length = case.segments if gathers else case.edges
+    rows = draw(length, case.width) if case.width > 1 else draw(length)
     weights = draw(case.edges) if gathers else None
     if case.operation.multiplies:
         # A few doublings keep a long product exact and in range.

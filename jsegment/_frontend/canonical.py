@@ -42,7 +42,8 @@ class Layout(NamedTuple):
             own = explicit.spec_of(edges)
             if set(jax.tree.leaves(own)).isdisjoint(jax.tree.leaves((before, after))):
                 choices.append(own[: len(self.rows)])
-        return jax.P(*before, *next(filter(any, choices), choices[0]), *after * self.same_columns)
+        columns = after if self.same_columns else ()
+        return jax.P(*before, *next(filter(any, choices), choices[0]), *columns)
 
 
 class Graph(NamedTuple):
@@ -133,9 +134,17 @@ def run(
     options: Options,
     masking: Masking = by_element,
 ) -> Array:
-    modes = options.implementation, options.axis_name, options.out_sharding, masking
     formula = jax.tree_util.Partial(formula) if isinstance(formula, FunctionType) else formula
-    plan, mask = _Plan(options.name, dtype, layout, *modes), read_mask(options.where, data.shape)
+    plan = _Plan(
+        name=options.name,
+        dtype=dtype,
+        layout=layout,
+        implementation=options.implementation,
+        axis_name=options.axis_name,
+        out_sharding=options.out_sharding,
+        masking=masking,
+    )
+    mask = read_mask(options.where, data.shape)
     return _sharded(plan, graph, data, mask, fill, formula)
 
 

@@ -181,13 +181,13 @@ def _checked(
     if vector.ndim != 1 or (pointers and vector.shape[0] == 0):
         raise ValueError(
             f"{name} has shape {vector.shape}, but must be a vector with an entry for each "
-            f"segment{', and one more' * pointers}."
+            f"segment{', and one more' if pointers else ''}."
         )
     if num_rows is not None:
         num_rows = checks.static_size(num_rows, "num_rows")
     elif not is_concrete(vector):
         raise TypeError(f"num_rows is None, but {name} is traced. Pass num_rows as a Python int.")
-    fault = "must not be negative" + " or decrease" * pointers
+    fault = "must not be negative or decrease" if pointers else "must not be negative"
     negative = f"{name} {fault}, but {name}[{{position}}] is {{value}}."
     too_many = f"{name} covers {{total}} rows, but num_rows is {{rows}}. Raise num_rows."
 

@@ -150,8 +150,8 @@ def _checked_length(ids: Ids, length: int | None, name: str, validate: Validate)
             raise ValueError(fault.format(id=counts.argmax(), count=counts.max(), length=length))
     elif validate == "checkify" and ids.bound != 0:
         sizes = Edges(explicit.replicated(ids.array).ravel(), ids.bound).counts()
-        details = {"id": sizes.argmax(), "count": sizes.max(), "length": jnp.int32(length)}
-        checkify.debug_check(sizes.max() <= details["length"], fault, **details)
+        longest, room = sizes.max(), jnp.int32(length)
+        checkify.debug_check(longest <= room, fault, id=sizes.argmax(), count=longest, length=room)
     assert length is not None
     check_size(ids.bound * length, f"num_segments × {name}")
     return length

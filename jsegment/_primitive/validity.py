@@ -13,6 +13,10 @@ def check(spec: Spec, operands: Shapes) -> None:
         raise ValueError(f"A call of jsegment's primitive is malformed: {fault}. {spec}, {shapes}")
 
 
+def _is_as_needed(operand: object, needed: bool) -> bool:
+    return operand is not None if needed else operand is None
+
+
 def _fault(spec: Spec, operands: Shapes) -> str | None:
     present, rank = operands.present(), spec.batch_rank
     if operands.ids is None or len(operands.ids.shape) != rank + 1:
@@ -21,13 +25,15 @@ def _fault(spec: Spec, operands: Shapes) -> str | None:
         scalars = operands.probe is not None and math.prod(spec.features(operands)) == 1
         return None if scalars and spec.dtype == np.float32 else "moments are of float32 scalars"
     probed = spec.op is Op.rank or spec.factor not in (Factor.none, Factor.first)
-    if probed != ("probe" in present) and spec.op is not Op.top:
+    if spec.op is not Op.top and not _is_as_needed(operands.probe, probed):
         return "the probe does not suit the factor"
-    if (probed or spec.factor is Factor.first) != ("center" in present):
+    if not _is_as_needed(operands.center, probed or spec.factor is Factor.first):
         return "the center does not suit the factor"
     if spec.scale is not Scale.none and not (spec.op is Op.sum and spec.reduces(operands)):
         return "only a sum over several edges has a scale"
-    if spec.op is not Op.sum and spec.reduces(operands) == (spec.op in (Op.cumsum, Op.others)):
+    scans = spec.op in (Op.cumsum, Op.others)
+    suits_slot = not spec.reduces(operands) if scans else spec.reduces(operands)
+    if spec.op is not Op.sum and not suits_slot:
         return f"{spec.op.name} does not suit the slot"
 
     edges, features = spec.edges(operands), spec.features(operands)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn
 
 from jsegment._backends.spec import Factor, Op, Scale, Slot
-from jsegment._programs.jaxprs import Atom, is_static, shape_of
+from jsegment._programs.jaxprs import OWN_PRIMITIVES, SCATTER_PRIMITIVES, Atom, is_static, shape_of
 from jsegment._programs.policy import is_long
 
 Axes = tuple[int | None, ...]
@@ -178,14 +178,14 @@ def _winners(equation: JaxprEqn) -> Iterator[Cut]:
 def edge_axes(equation: JaxprEqn, found: list[Cut]) -> list[Cut]:
     """Those of its cuts that run along the ids of a gather or a scatter."""
     name = equation.primitive.name
-    if name == "gather" or name.startswith("scatter"):
+    if name == "gather" or name in SCATTER_PRIMITIVES:
         return [cut for cut in found if cut.operands[0] is None]
-    return found if name.startswith("jsegment") else []
+    return found if name in OWN_PRIMITIVES else []
 
 
 def ids_of(equation: JaxprEqn) -> int:
     """Which operand of a gather or a scatter holds its ids."""
-    return 0 if equation.primitive.name.startswith("jsegment") else 1
+    return 0 if equation.primitive.name in OWN_PRIMITIVES else 1
 
 
 def edge_count(equation: JaxprEqn) -> int:

@@ -26,6 +26,10 @@ from jsegment._programs.policy import Limits
 from jsegment._programs.rewriting import rewritten
 
 T = TypeVar("T")
+_INDEXING = frozenset(
+    {"gather", *jaxprs.SCATTER_PRIMITIVES, *jaxprs.OWN_PRIMITIVES, *spellings.PRIMITIVES}
+)
+
 primitive = Primitive("jsegment_call")
 primitive.multiple_results = True
 # The parameters that hold bodies. Those of the custom rules are only the values.
@@ -96,7 +100,7 @@ def _equation(
 def _indexes(equations: Sequence[JaxprEqn]) -> bool:
     """Whether there is a gather or a scatter that is not in a call yet."""
     return any(
-        each.primitive.name.startswith(("gather", "scatter", "jsegment", *spellings.PRIMITIVES))
+        each.primitive.name in _INDEXING
         or any(_indexes(x.eqns) for x in jaxprs_in_params(each.params))
         for each in equations
         if each.primitive is not primitive

@@ -122,7 +122,7 @@ def _steps(jaxpr: Jaxpr, outer: _Where) -> Iterator[Step]:
             continue
         if equation.primitive in (primitive, pairs.primitive, matrices.primitive):
             yield from _calls(equation, outer.at(equation))
-        elif equation.primitive.name.startswith(("scatter", *spellings.PRIMITIVES)):
+        elif equation.primitive.name in (*jaxprs.SCATTER_PRIMITIVES, *spellings.PRIMITIVES):
             yield from _untaken(equation, outer.at(equation))
             continue
         if choices := equation.params.get("branches_platforms"):

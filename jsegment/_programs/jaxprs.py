@@ -26,6 +26,13 @@ DIFFERENTIATED_GROUPS = GROUPS | {
     "custom_vjp_call": "call_jaxpr",
     "remat2": "jaxpr",
 }
+SCATTER_PRIMITIVES = frozenset(
+    {"scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
+)
+# By name, since the module that defines the last of them imports this one.
+OWN_PRIMITIVES = frozenset(
+    {"jsegment", "jsegment_matmul", "jsegment_pair", "jsegment_winners", "jsegment_call"}
+)
 _LOOPS = ("scan", "while", "cond", "shard_map", "custom_linear_solve")
 _IMPURE = ("rng_uniform", "optimization_barrier")  # Two that look alike must stay two.
 _program_keys: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
@@ -77,7 +84,7 @@ def stays_outside(equation: JaxprEqn) -> bool:
     loops = [x for x in inside if x.primitive.name in _LOOPS]
     results: list[Atom] = [x for loop in loops for x in loop.outvars]
     return any(jax.dtypes.issubdtype(x.aval.dtype, np.inexact) for x in results) or any(
-        x.primitive.name.startswith("scatter") for x in walk(loops)
+        x.primitive.name in SCATTER_PRIMITIVES for x in walk(loops)
     )
 
 

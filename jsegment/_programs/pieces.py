@@ -147,7 +147,8 @@ def _readable(rows: Rows, table: Array, index: Array, axis: int = 0) -> tuple[Ar
 
 def _into(to: Index, ids: Array) -> Edges:
     ids, clamps = bounded(ids, to.bound, to.mode)
-    return Edges(ids, to.bound, ids_sorted=to.ordered, clamped=("ids",) * clamps, verbatim=True)
+    clamped = ("ids",) if clamps else ()
+    return Edges(ids, to.bound, ids_sorted=to.ordered, clamped=clamped, verbatim=True)
 
 
 def multiplied(*factors: Array) -> Array:

@@ -14,7 +14,7 @@ from jsegment._backends.spec import Op
 from jsegment._backends.xla_scatter import identity
 from jsegment._programs import forms, pieces
 from jsegment._programs.forms import Contraction, Indexed, Multiplicand
-from jsegment._programs.jaxprs import Atom, Shape, is_static, shape_of, size_of
+from jsegment._programs.jaxprs import SCATTER_PRIMITIVES, Atom, Shape, is_static, shape_of, size_of
 from jsegment._programs.pieces import Node, Rows, call
 from jsegment._programs.policy import (
     ROWS_FOR_A_COPY,
@@ -57,7 +57,7 @@ class Replacement(NamedTuple):
 
 def replacement(scope: Scope, equation: JaxprEqn) -> Replacement | PassedOver | None:
     name = equation.primitive.name
-    scatters = name.startswith("scatter")
+    scatters = name in SCATTER_PRIMITIVES
     if not scatters and name not in _RULES:
         return None
     if not is_static([*equation.invars, *equation.outvars]):

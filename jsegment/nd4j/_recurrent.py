@@ -18,7 +18,20 @@ from jsegment.nd4j._inputs import check_rank, check_shape, floats
 Gradients = tuple[Array, Array, Array, Array]
 
 
-def _checked(both_ways: bool, mask: object, **named: object) -> dict[str, Array]:
+class _Arrays(NamedTuple):
+    """A call's checked inputs. Only the gradients have the last three."""
+
+    x: Array
+    weights: Array
+    bias: Array
+    init: Array
+    mask: Array | None = None
+    state: Array | None = None
+    grad_output: Array | None = None
+    grad_last_state: Array | None = None
+
+
+def _checked(both_ways: bool, mask: object, **named: object) -> _Arrays:
     if mask is not None:
         named["mask"] = mask
     arrays = dict(zip(named, floats(**named), strict=True))
@@ -42,7 +55,7 @@ def _checked(both_ways: bool, mask: object, **named: object) -> dict[str, Array]
     for name, given in arrays.items():
         shape, layout = expected.get(name, (x.shape, "one value for each element"))
         check_shape(given, name, shape, f"{layout} for x of shape {x.shape}")
-    return arrays
+    return _Arrays(**arrays)
 
 
 def _time_major(sequence: Array, both_ways: bool) -> Array:
@@ -73,27 +86,29 @@ class _Cell(NamedTuple):
     tanh_mask: Array | int
 
 
-def _cell(arrays: dict[str, Array], both_ways: bool) -> _Cell:
-    mask: Array | int = arrays["mask"][None] if "mask" in arrays else 1
-    x = _time_major(arrays["x"], both_ways) * mask
+def _cell(arrays: _Arrays, both_ways: bool) -> _Cell:
+    mask: Array | int = 1 if arrays.mask is None else arrays.mask[None]
+    x = _time_major(arrays.x, both_ways) * mask
     units = x.shape[-1]
     if both_ways:
-        weights = arrays["weights"].reshape(units, units, 3).T
+        weights = arrays.weights.reshape(units, units, 3).T
     else:
-        weights = arrays["weights"].reshape(3, units, units)
+        weights = arrays.weights.reshape(3, units, units)
     z, f, r = jnp.einsum("tbi,gui->gtbu", x, weights)
-    f_bias, r_bias = arrays["bias"].reshape(2, 1, 1, units)
+    f_bias, r_bias = arrays.bias.reshape(2, 1, 1, units)
     f, r = jax.nn.sigmoid(f + f_bias), jax.nn.sigmoid(r + r_bias)
-    return _Cell(x, weights, z, f, r, mask, mask if both_ways else 1)
+    return _Cell(
+        x=x, weights=weights, z=z, f=f, r=r, input_mask=mask, tanh_mask=mask if both_ways else 1
+    )
 
 
-def _widened(arrays: dict[str, Array]) -> dict[str, Array]:
-    return {name: given.astype(accumulator(given.dtype)) for name, given in arrays.items()}
+def _widened(arrays: _Arrays) -> _Arrays:
+    return jax.tree.map(lambda given: given.astype(accumulator(given.dtype)), arrays)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _forward(arrays: dict[str, Array], both_ways: bool) -> tuple[Array, Array]:
-    dtype, arrays = arrays["x"].dtype, _widened(arrays)
+def _forward(arrays: _Arrays, both_ways: bool) -> tuple[Array, Array]:
+    dtype, arrays = arrays.x.dtype, _widened(arrays)
     x, _, z, f, r, _, tanh_mask = _cell(arrays, both_ways)
 
     def step(state: Array, gates: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -101,7 +116,7 @@ def _forward(arrays: dict[str, Array], both_ways: bool) -> tuple[Array, Array]:
         state = f * state + (1 - f) * z
         return state, state
 
-    _, state = lax.scan(step, arrays["init"], (_turned(z, both_ways), _turned(f, both_ways)))
+    _, state = lax.scan(step, arrays.init, (_turned(z, both_ways), _turned(f, both_ways)))
     state = _turned(state, both_ways)
     output = r * jnp.tanh(state) * tanh_mask + (1 - r) * x
     output, state = (_callers_layout(part, both_ways).astype(dtype) for part in (output, state))
@@ -109,13 +124,18 @@ def _forward(arrays: dict[str, Array], both_ways: bool) -> tuple[Array, Array]:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _backward(arrays: dict[str, Array], both_ways: bool) -> Gradients:
+def _backward(arrays: _Arrays, both_ways: bool) -> Gradients:
     """Written out, because `jax.vjp` would compute its own state, and not take the caller's."""
-    dtype, arrays = arrays["x"].dtype, _widened(arrays)
+    dtype, arrays = arrays.x.dtype, _widened(arrays)
     x, weights, z, f, r, input_mask, tanh_mask = _cell(arrays, both_ways)
-    state, grad_output = (_time_major(arrays[name], both_ways) for name in ("state", "grad_output"))
+    assert arrays.state is not None
+    assert arrays.grad_output is not None
+    assert arrays.grad_last_state is not None
+    state, grad_output = (
+        _time_major(given, both_ways) for given in (arrays.state, arrays.grad_output)
+    )
     turned = functools.partial(_turned, both_ways=both_ways)
-    previous = turned(jnp.concatenate([arrays["init"][None], turned(state)])[:-1])
+    previous = turned(jnp.concatenate([arrays.init[None], turned(state)])[:-1])
     tanh = jnp.tanh(state)
 
     def step(from_next: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -124,7 +144,7 @@ def _backward(arrays: dict[str, Array], both_ways: bool) -> Gradients:
         return grad_state * f, grad_state
 
     steps = turned(grad_output * r * tanh_mask * (1 - tanh**2)), turned(f)
-    grad_init, grad_state = lax.scan(step, arrays["grad_last_state"], steps, reverse=True)
+    grad_init, grad_state = lax.scan(step, arrays.grad_last_state, steps, reverse=True)
     grad_z = turned(grad_state) * (1 - f)
     grad_f = grad_z * (previous - z) * f
     grad_r = grad_output * (tanh * tanh_mask - x) * r * (1 - r)
@@ -134,8 +154,8 @@ def _backward(arrays: dict[str, Array], both_ways: bool) -> Gradients:
     grad_weights = jnp.einsum(f"gtbu,tbi->{'tiug' if both_ways else 'bgui'}", grad_gates, x)
     return (
         _callers_layout(grad_x, both_ways).astype(dtype),
-        grad_weights.reshape(grad_weights.shape[0], *arrays["weights"].shape).astype(dtype),
-        grad_gates[1:].sum((1, 2)).reshape(arrays["bias"].shape).astype(dtype),
+        grad_weights.reshape(grad_weights.shape[0], *arrays.weights.shape).astype(dtype),
+        grad_gates[1:].sum((1, 2)).reshape(arrays.bias.shape).astype(dtype),
         grad_init.astype(dtype),
     )
 

@@ -99,7 +99,8 @@ def _finite(value: object, name: str) -> float:
 
 
 def _count_steps(start: float, limit: float, delta: float) -> int:
-    if delta == 0 or (start != limit and (start < limit) != (delta > 0)):
+    leads_there = delta > 0 if start < limit else not delta > 0
+    if delta == 0 or (start != limit and not leads_there):
         raise ValueError(
             f"delta is {delta}, which does not lead from start {start} to limit {limit}. "
             "Pass a delta with the sign of limit - start."
