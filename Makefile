@@ -7,7 +7,7 @@ KERNEL_SOURCES = $(shell find kernels -name '*.h' -o -name '*.cc' -o -name CMake
 CXX_SOURCES = $(shell find kernels tests -name '*.h' -o -name '*.cc')
 
 .PHONY: demo test lint format docs bench gpu-programs limits wheel check-packages clean
-.PHONY: sanitize sanitize-memory sanitize-threads
+.PHONY: test-arm sanitize sanitize-memory sanitize-threads
 
 demo: $(VENV)/.jsegment $(VENV)/.group-demo
 	@$(BIN)/python -m jsegment
@@ -33,8 +33,9 @@ format: $(VENV)/.group-lint
 docs: $(VENV)/.group-docs
 	$(BIN)/mkdocs build --strict
 
+BENCH = --write docs
 bench: $(VENV)/.jsegment $(VENV)/.group-bench
-	$(BIN)/python -m benchmarks --write docs
+	$(BIN)/python -m benchmarks $(BENCH)
 	$(BIN)/python -m benchmarks.gpu --write docs
 
 # XLA's CUDA plugin compiles with no GPU, but it must match jaxlib, so it has its own environment.
@@ -62,12 +63,7 @@ sanitize-memory: $(VENV)/.group-test
 	$(SANITIZED) -m tests.kernels.is_sanitized
 	for isa in avx512 avx2 baseline; do \
 		JSEGMENT_CPU_ISA=$$isa $(SANITIZED_TESTS) tests/ops/test_properties.py -k native || exit 1; done
-	$(SANITIZED_TESTS) tests/backends/test_loops.py tests/backends/test_sorted_copy.py \
-		tests/backends/test_sorted_dots.py tests/backends/test_packed_panels.py \
-		tests/backends/test_short_runs.py tests/backends/test_probed_sweeps.py \
-		tests/backends/test_narrow_sums.py tests/backends/test_held_rows.py \
-		tests/backends/test_scans.py tests/backends/test_aligned_rows.py \
-		tests/backends/test_moments.py tests/ops/test_masks.py
+	$(SANITIZED_TESTS) tests/backends/routes tests/ops/test_masks.py
 	$(SANITIZED_TESTS) tests/ops/test_layers.py tests/ops/test_selection.py \
 		-k '(tiles or forged or top_k or threads or dense) and not xla'
 	$(SANITIZED_TESTS) tests/backends/test_kernels.py tests/backends/test_kernel_values.py -k 'malformed or overflows'
@@ -78,17 +74,21 @@ sanitize-memory: $(VENV)/.group-test
 TSAN = $(CXX) -std=c++17 -O0 -g1 -fsanitize=thread -pthread -ffp-contract=off -fwrapv -Wno-psabi \
 	-march=native -Ikernels
 TSAN_OBJECTS = $(patsubst kernels/cpu/%.cc,build/tsan/%.o, \
-	$(filter-out %/handlers.cc,$(wildcard kernels/cpu/*.cc)))
+	$(filter-out %/handlers.cc,$(wildcard kernels/cpu/*/*.cc)))
 
 sanitize-threads: build/tsan/pool build/tsan/races
 	for program in $^; do TSAN_OPTIONS=halt_on_error=1 $$program || exit 1; done
 
-build/tsan/%.o: kernels/cpu/%.cc kernels/call.h $(wildcard kernels/cpu/*.h)
+build/tsan/%.o: kernels/cpu/%.cc kernels/call.h $(wildcard kernels/cpu/*.h kernels/cpu/*/*.h)
 	@mkdir -p $(@D)
 	$(TSAN) -c $< -o $@
 
 build/tsan/pool build/tsan/races: build/tsan/%: tests/kernels/%.cc tests/kernels/threads.h $(TSAN_OBJECTS)
 	$(TSAN) $(filter-out %.h,$^) -o $@
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user, and micromamba.
+test-arm: $(VENV)/.group-test
+	PYTHON=$(BIN)/python tests/arm.sh
 
 # The wheel is built from the sdist, so this checks that too.
 wheel: $(VENV)/.group-build

@@ -35,7 +35,20 @@ SUITES = {
     "Masks and selection": selection.cases,
     "No cliffs": reductions.cliffs,
 }
-CHARTED = list(SUITES)[:4]
+# The page of results: each heading, with a regular expression for its 'suite: workload'.
+PAGE = {
+    "Untouched models": (
+        "^Untouched|^Other untouched models: "
+        r"(?!jraph.G(AT|raphConv)|weighted|(GATv2|edge MLP), 1k).*accelerate\(grad\)"
+    ),
+    "Other spellings": "^Other spellings: (?!conjugate gradients on segment_sum)",
+    "Layers": "^Whole models|^Layers: .*(tolokers|20k rows)",
+    "Single ops": "^Reductions|^Gathers and statistics",
+    "Where it gains little": (
+        "^In the cache: (sorted max|unsorted sum), 300 → 30 × 1,|^Widths on 1M.* × (5|64),"
+    ),
+}
+CHARTED = ("Untouched models", "Gathers and statistics", "Reductions")
 
 
 def main() -> None:
@@ -43,7 +56,7 @@ def main() -> None:
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--only", default="", help="a regular expression for 'suite: workload'")
     choice.add_argument("--brief", action="store_true", help="only the main rows, for a terminal")
-    choice.add_argument("--write", type=Path, metavar="DIR", help="also write the tables and chart")
+    choice.add_argument("--write", type=Path, metavar="DIR", help="write the page of results")
     arguments = parser.parse_args()
 
     if arguments.brief:
@@ -57,13 +70,19 @@ def main() -> None:
     setting = report.machine(bandwidth)
     print(f"Times in ms, on {setting}.\n\n{report.HEADER}")
     results: dict[str, list[timing.Result]] = {suite: [] for suite in SUITES}
+    chosen = "|".join([*PAGE.values(), "^Widths"]) if arguments.write else arguments.only
     for suite, cases in SUITES.items():
         for case in cases():
-            if re.search(arguments.only, f"{suite}: {case.name}"):
+            if re.search(chosen, f"{suite}: {case.name}"):
                 results[suite].append(timing.measure(case, bandwidth))
                 print(report.row(results[suite][-1]), flush=True)
     if arguments.write:
-        report.write_tables(arguments.write / "results-cpu.md", "CPU results", setting, results)
+        named = {f"{suite}: {x.case.name}": x for suite in results for x in results[suite]}
+        page = {
+            heading: [result for name, result in named.items() if re.search(pattern, name)]
+            for heading, pattern in PAGE.items()
+        }
+        report.write_tables(arguments.write / "results-cpu.md", "CPU results", setting, page)
         draw(arguments.write, setting, results)
 
 
@@ -74,8 +93,8 @@ def draw(folder: Path, setting: str, results: dict[str, list[timing.Result]]) ->
         name: dict(zip(gather.WIDTHS, results[f"Widths on {name}"], strict=True))
         for name in gather.SWEPT
     }
-    charted = [sweeps["tolokers"][width] for width in (16, 72)]
-    charted += [result for suite in CHARTED for result in results[suite]]
+    charted = [result for suite in CHARTED for result in results[suite]]
+    charted += [sweeps["tolokers"][width] for width in (16, 72)]
     charts.speedups(folder / "results-cpu.svg", setting, charted)
     charts.widths(folder / "results-widths.svg", setting, sweeps)
 

@@ -58,18 +58,19 @@ if(JSEGMENT_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(handlers OBJECT cpu/handlers.cc)
+add_library(handlers OBJECT cpu/calls/handlers.cc)
+# The reductions are the slowest to compile. They come first, which shortens the wait at the end.
+foreach(folder reductions ops edges)
+  file(GLOB FILES CONFIGURE_DEPENDS cpu/${folder}/*.cc)
+  list(APPEND SOURCES ${FILES})
+endforeach()
+list(APPEND SOURCES cpu/calls/plan.cc cpu/calls/run.cc)
 
 # One library for each instruction set: within one, the linker could hand baseline code an inline
 # function that was compiled for AVX-512.
 function(add_cpu_kernels isa)
-  # The three slowest to compile come first, which shortens the wait for them at the end.
-  add_library(cpu_${isa} MODULE $<TARGET_OBJECTS:handlers> cpu/sorted.cc cpu/scattered.cc cpu/dot.cc
-              cpu/aligned_rows.cc cpu/buckets.cc cpu/counting_sort.cc cpu/edges.cc cpu/matmul.cc
-              cpu/moments.cc cpu/packed_panels.cc cpu/pair.cc cpu/paired_sweep.cc cpu/per_edge.cc
-              cpu/ranks.cc cpu/rows.cc cpu/run.cc cpu/run_dots.cc cpu/scan.cc cpu/short_runs.cc
-              cpu/sorted_copy.cc cpu/sorted_dots.cc cpu/terms.cc cpu/top.cc)
-  target_precompile_headers(cpu_${isa} PRIVATE cpu/kernels.h cpu/simd.h)
+  add_library(cpu_${isa} MODULE $<TARGET_OBJECTS:handlers> ${SOURCES})
+  target_precompile_headers(cpu_${isa} PRIVATE cpu/vectors/pool.h cpu/vectors/simd.h)
   set_target_properties(cpu_${isa} PROPERTIES PREFIX lib SUFFIX .so)
   target_compile_options(cpu_${isa} PRIVATE ${ARGN})
   install(TARGETS cpu_${isa} DESTINATION jsegment/_lib)

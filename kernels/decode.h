@@ -60,6 +60,26 @@ inline Spec decode_spec(ffi::Span<const int64_t> fields) {
   return spec;
 }
 
+// A job with no arrays yet.
+inline Job job_of(const Spec& spec, double tolerance) {
+  Job job{};
+  job.slot = static_cast<Slot>(spec.slot);
+  job.op = static_cast<Op>(spec.op);
+  job.scale = static_cast<Scale>(spec.scale);
+  job.factor = static_cast<Factor>(spec.factor);
+  job.reverse = spec.reverse;
+  job.exclusive = spec.exclusive;
+  job.tolerance = tolerance;
+  job.shrinks = spec.shrinks;
+  job.edges = spec.edges;
+  job.table_rows = spec.table_rows;
+  job.num_segments = spec.num_segments;
+  job.depth = spec.depth;
+  job.width = spec.width;
+  job.head_width = spec.width / spec.heads;
+  return job;
+}
+
 // The rows of one example of an array, and the elements in each.
 inline std::pair<int64_t, int64_t> expected_shape(const Job& job, int role) {
   const int64_t heads = job.width / job.head_width;
@@ -89,21 +109,7 @@ inline Call decode(const ffi::RemainingArgs& operands, size_t begin, size_t end,
   require(end - begin == std::bitset<kOut>(spec.roles).count(), "the wrong number of operands");
 
   Call call{};
-  Job& job = call.first;
-  job.slot = static_cast<Slot>(spec.slot);
-  job.op = static_cast<Op>(spec.op);
-  job.scale = static_cast<Scale>(spec.scale);
-  job.factor = static_cast<Factor>(spec.factor);
-  job.reverse = spec.reverse;
-  job.exclusive = spec.exclusive;
-  job.tolerance = tolerance;
-  job.shrinks = spec.shrinks;
-  job.edges = spec.edges;
-  job.table_rows = spec.table_rows;
-  job.num_segments = spec.num_segments;
-  job.depth = spec.depth;
-  job.width = spec.width;
-  job.head_width = spec.width / spec.heads;
+  Job& job = call.first = job_of(spec, tolerance);
   call.batch_rank = spec.batch_rank;
 
   const size_t rank = spec.batch_rank;

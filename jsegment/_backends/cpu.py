@@ -1,6 +1,7 @@
 """The CPU kernels: which build to load, and how to call it."""
 
 import ctypes
+import enum
 import functools
 import os
 from collections.abc import Sequence
@@ -19,6 +20,31 @@ from jsegment._dtypes import accumulator
 
 TARGET, PAIR_TARGET, PRODUCT_TARGET = "jsegment_cpu", "jsegment_cpu_pair", "jsegment_cpu_matmul"
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+# In the order of `Type` in kernels/call.h.
+_TYPES: tuple[str, ...] = ("float32", "float64", "bfloat16", "float16", "int32", "int64")
+_TYPES += ("int8", "int16", "uint8", "uint16", "uint32", "uint64")
+
+
+class Routes(enum.IntFlag):
+    """The ways that the kernels have, as in kernels/cpu/calls/plan.h."""
+
+    sweep = enum.auto()
+    sort_and_sweep = enum.auto()
+    scatter = enum.auto()
+    scatter_in_double = enum.auto()
+    paired_sweep = enum.auto()
+    sort_and_paired_sweep = enum.auto()
+    map = enum.auto()
+    dot = enum.auto()
+    scan = enum.auto()
+    moments = enum.auto()
+    stream_top = enum.auto()
+    sort_and_select = enum.auto()
+    packed = enum.auto()
+
+
+# A test sets this. The calls that are then lowered take these routes wherever they can.
+forced = Routes(0)
 
 
 @functools.cache
@@ -49,7 +75,8 @@ def load() -> str:
 def lower(
     ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, shapes: Shapes
 ) -> Lowered:
-    return jax.ffi.ffi_lowering(TARGET)(ctx, *values, **native.attributes(spec, shapes))
+    attributes = native.attributes(spec, shapes)
+    return jax.ffi.ffi_lowering(TARGET)(ctx, *values, **attributes, forced=np.int64(forced))
 
 
 def lower_pair(
@@ -60,7 +87,28 @@ def lower_pair(
 ) -> Lowered:
     """The calls that give a weighted gather's two gradients."""
     sums, dots = native.attributes(*table)["spec"], native.attributes(*weights)["spec"]
-    return jax.ffi.ffi_lowering(PAIR_TARGET)(ctx, *values, table=sums, weights=dots)
+    return jax.ffi.ffi_lowering(PAIR_TARGET)(
+        ctx, *values, table=sums, weights=dots, forced=np.int64(forced)
+    )
+
+
+def plan(call: tuple[Spec, Shapes], second: tuple[Spec, Shapes] | None = None) -> str:
+    """The routes that a call will try. For a pair, those that are tried before each call's own."""
+
+    def outline(spec: Spec, shapes: Shapes) -> ctypes.Array[ctypes.c_int64]:
+        names = [str(spec.dtype if x is None else x.dtype) for x in (*shapes, None)]
+        types = [_TYPES.index("uint8" if name == "bool" else name) for name in names]
+        fields = [*np.ravel(native.attributes(spec, shapes)["spec"]), *types]
+        return (ctypes.c_int64 * len(fields))(*fields)
+
+    describe = native.load_library(f"cpu_{load()}").jsegment_plan
+    describe.restype = ctypes.c_char_p
+    return describe(outline(*call), second and outline(*second)).decode()
+
+
+def routes_that_ran() -> Routes:
+    """In this process, since it was last asked."""
+    return Routes(native.load_library(f"cpu_{load()}").jsegment_routes_that_ran())
 
 
 def multiply(product: Product, order: Array, counts: Array, a: Array, b: Array) -> Array:

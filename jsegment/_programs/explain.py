@@ -13,9 +13,9 @@ from jax.core import ShapedArray, Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jsegment._backends import decide, decide_product, memory_of_device, platform_name
+from jsegment._backends import cpu, decide, decide_product, memory_of_device, platform_name
 from jsegment._backends.choice import Platform, Route
-from jsegment._backends.spec import Operands, Roles, Spec
+from jsegment._backends.spec import Operands, Roles, Shapes, Spec
 from jsegment._primitive import matrices, pairs
 from jsegment._primitive.core import primitive
 from jsegment._primitive.lowering import REWRITES
@@ -36,12 +36,15 @@ class Step(NamedTuple):
     runs_on: str
     reason: str
     source: str
+    plan: str = ""
 
 
 class Report(tuple[Step, ...]):
     def __repr__(self) -> str:
         lines = (
-            f"{s.source}: {s.function}: {s.work} runs on {s.runs_on}: {s.reason}" for s in self
+            f"{s.source}: {s.function}: {s.work} runs on {s.runs_on}: {s.reason}"
+            + (s.plan and f". Its plan: {s.plan}")
+            for s in self
         )
         return "\n".join(lines) or "There are no segment ops."
 
@@ -84,7 +87,8 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
 
     Returns:
         A report that prints a line for each pass over the rows, so a softmax has three. It is a
-        tuple of steps, with the strings `source`, `function`, `work`, `runs_on` and `reason`.
+        tuple of steps, with the strings `source`, `function`, `work`, `runs_on` and `reason`, and
+        for a CPU kernel its `plan`.
 
     Examples:
         >>> x, ids = jnp.ones((500, 4), jnp.int8), jnp.zeros(500, int)
@@ -242,8 +246,12 @@ def _calls(equation: JaxprEqn, where: _Where) -> Iterator[Step]:
         yield where.step(f"product({given}) -> {results[0].str_short()}", route.value, reason)
     elif equation.primitive is pairs.primitive:
         halves = pairs.split(avals, equation.params["calls"])
+        both = [(x.spec, cast(Shapes, Operands.named(x.roles, own))) for own, x in halves]
+        native = all(decide(*each, where.platform).route is Route.cpu for each in both)
+        together = cpu.plan(*both) if native else ""
         for (own, params), result in zip(halves, results, strict=True):
-            yield from _passes(own, result, where, *params)
+            for step in _passes(own, result, where, *params):
+                yield step._replace(plan=", else ".join(filter(None, (together, step.plan))))
     else:
         yield from _passes(avals, results[0], where, **equation.params)
 
@@ -260,4 +268,5 @@ def _passes(
             yield step._replace(source=where.source)
     else:
         given = ", ".join(f"{role} {x.str_short()}" for role, x in shapes.present().items())
-        yield where.step(f"{spec.op.name}({given}) -> {result.str_short()}", route.value, reason)
+        step = where.step(f"{spec.op.name}({given}) -> {result.str_short()}", route.value, reason)
+        yield step._replace(plan=cpu.plan((spec, shapes)) if route is Route.cpu else "")

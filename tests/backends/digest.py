@@ -54,9 +54,6 @@ def main(threads):
         digest.update(np.asarray(gather_dot(rows, ends[0], rows, ends[1])).tobytes())
         for gradient in gradients(rows, weights, *ends):
             digest.update(np.asarray(gradient).tobytes())
-    # One thread copies this table to align its rows, and several do not.
-    ends = random_ids(100_000, 9000), random_ids(100_000, 5000, ordered=True)
-    digest.update(np.asarray(gather_reduce(normal(9000, 15), *ends)).tobytes())
     print(digest.hexdigest(), native.load_library(f"cpu_{cpu.load()}").jsegment_most_threads())
 
 

@@ -138,7 +138,7 @@ def sum_directly(*, ids=(6,), table=(6, 4), out=(3, 4), ids_dtype=np.int32, **ch
     call = jax.ffi.ffi_call(cpu.TARGET, jax.ShapeDtypeStruct(out, np.float32))
     spec = np.array(list((fields | changes).values()), np.int64)
     operands = np.zeros(ids, ids_dtype), np.ones(table, np.float32)
-    return np.asarray(call(*operands, spec=spec, tolerance=np.float64(0)))
+    return np.asarray(call(*operands, spec=spec, tolerance=np.float64(0), forced=np.int64(0)))
 
 
 def test_a_direct_call():
@@ -191,13 +191,11 @@ def test_narrower_instruction_sets(isa):
     assert f"({isa})" in run_python("-m", "jsegment", JSEGMENT_CPU_ISA=isa)
     options = ["-qx", "-p", "no:cacheprovider", "--hypothesis-profile=short"]
     tests = [
+        "tests/backends/routes",
         "tests/ops/test_properties.py",
         "tests/ops/test_reductions.py",
-        "tests/backends/test_loops.py",
-        "tests/backends/test_short_runs.py",
     ]
-    loops = "vectors or each_width or (each_loop and bfloat16)"
-    chosen = f"(properties or exactly or Accuracy or {loops}) and not xla"
+    chosen = "(routes or properties or exactly or Accuracy) and not xla"
     run_python("-m", "pytest", *options, *tests, "-k", chosen, JSEGMENT_CPU_ISA=isa)
 
 

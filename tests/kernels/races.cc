@@ -3,8 +3,8 @@
 #include <cstring>
 #include <random>
 
-#include "cpu/edges.h"
-#include "cpu/kernels.h"
+#include "cpu/calls/run.h"
+#include "cpu/edges/reader.h"
 #include "threads.h"
 
 namespace jsegment {
@@ -110,7 +110,7 @@ int main() {
   using namespace jsegment;
   constexpr Problem kProblems[] = {
       {300'000, 1, 9},        // Parts of scalars, and chunks that share a segment.
-      {300'000, 1, 300'000},  // Owners of scalars, whose groups share counts.
+      {300'000, 1, 300'000},  // Owners of scalars.
       {100'000, 3, 500},      // Parts of narrow rows, in double.
       {60'000, 4, 20'000},    // Short runs.
       {50'000, 9, 500},       // And in laps.
@@ -129,9 +129,7 @@ int main() {
       if (problem.width == 1) compare(problem, ids, Op::kMoments, Scale::kMean, 1);
     }
   }
-  constexpr Problem kPair{20'000, 70, 2'000};
+  constexpr Problem kPair{33'000, 70, 8'000};
   for (const Order order : {Order::kSorted, Order::kShuffled, Order::kOneSwap})
     compare_pair(kPair, make_ids(kPair, order));
-  constexpr Problem kAlignedRows{310'000, 47, 2'800};
-  compare_pair(kAlignedRows, make_ids(kAlignedRows, Order::kSorted));
 }

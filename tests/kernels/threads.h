@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "cpu/pool.h"
+#include "cpu/vectors/pool.h"
 
 #define CHECK(condition)                                                        \
   do {                                                                          \
