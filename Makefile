@@ -7,7 +7,7 @@ KERNEL_SOURCES = $(shell find kernels -name '*.h' -o -name '*.cc' -o -name CMake
 CXX_SOURCES = $(shell find kernels tests -name '*.h' -o -name '*.cc')
 
 .PHONY: demo test lint format docs bench gpu-programs limits wheel check-packages clean
-.PHONY: test-arm sanitize sanitize-memory sanitize-threads
+.PHONY: test-arm sanitize sanitize-tapes sanitize-memory sanitize-threads
 
 demo: $(VENV)/.jsegment $(VENV)/.group-demo
 	@$(BIN)/python -m jsegment
@@ -48,7 +48,7 @@ limits: $(VENV)/.jsegment
 	$(BIN)/python -m benchmarks.limits --write docs
 
 # Needs GCC on Linux.
-sanitize: sanitize-threads sanitize-memory
+sanitize: sanitize-tapes sanitize-threads sanitize-memory
 
 # Python is not built with ASan, so its runtime is preloaded, with the C++ runtime whose exceptions
 # it intercepts. The test group brings JAX, and the ordinary kernels are not needed.
@@ -63,27 +63,33 @@ sanitize-memory: $(VENV)/.group-test
 	$(SANITIZED) -m tests.kernels.is_sanitized
 	for isa in avx512 avx2 baseline; do \
 		JSEGMENT_CPU_ISA=$$isa $(SANITIZED_TESTS) tests/ops/test_properties.py -k native || exit 1; done
-	$(SANITIZED_TESTS) tests/backends/routes tests/ops/test_masks.py
+	$(SANITIZED_TESTS) tests/backends/routes tests/ops/test_masks.py tests/programs/test_tapes.py
 	$(SANITIZED_TESTS) tests/ops/test_layers.py tests/ops/test_selection.py \
 		-k '(tiles or forged or top_k or threads or dense) and not xla'
 	$(SANITIZED_TESTS) tests/backends/test_kernels.py tests/backends/test_kernel_values.py -k 'malformed or overflows'
 	$(SANITIZED_TESTS) tests/backends/cuda/test_results.py -k emulated
+
+sanitize-tapes:
+	@mkdir -p build
+	$(CXX) -std=c++17 -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -pthread \
+		-Wno-psabi -march=native -Ikernels tests/kernels/tapes.cc kernels/cpu/ops/tape*.cc -o build/tapes
+	build/tapes
 
 # Programs of their own, since TSan cannot see how XLA's threads synchronise. Some loops need
 # this processor's vectors.
 TSAN = $(CXX) -std=c++17 -O0 -g1 -fsanitize=thread -pthread -ffp-contract=off -fwrapv -Wno-psabi \
 	-march=native -Ikernels
 TSAN_OBJECTS = $(patsubst kernels/cpu/%.cc,build/tsan/%.o, \
-	$(filter-out %/handlers.cc,$(wildcard kernels/cpu/*/*.cc)))
+	$(filter-out %handlers.cc,$(wildcard kernels/cpu/*/*.cc)))
 
-sanitize-threads: build/tsan/pool build/tsan/races
+sanitize-threads: build/tsan/pool build/tsan/races build/tsan/tapes
 	for program in $^; do TSAN_OPTIONS=halt_on_error=1 $$program || exit 1; done
 
 build/tsan/%.o: kernels/cpu/%.cc kernels/call.h $(wildcard kernels/cpu/*.h kernels/cpu/*/*.h)
 	@mkdir -p $(@D)
 	$(TSAN) -c $< -o $@
 
-build/tsan/pool build/tsan/races: build/tsan/%: tests/kernels/%.cc tests/kernels/threads.h $(TSAN_OBJECTS)
+build/tsan/pool build/tsan/races build/tsan/tapes: build/tsan/%: tests/kernels/%.cc tests/kernels/threads.h $(TSAN_OBJECTS)
 	$(TSAN) $(filter-out %.h,$^) -o $@
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user, and micromamba.

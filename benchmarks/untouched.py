@@ -87,6 +87,7 @@ PUBLISHED: dict[str, Callable[[], published.Model]] = {
     "edge MLP, 1k edges × 64": functools.partial(published.edge_mlp, 100, 1000),
     "particle simulator, 1k edges × 128": functools.partial(published.simulator, 100, 1000),
 }
+SHOWN = "potential, 216 atoms, forces", True
 if find_spec("jax_md"):
     PUBLISHED["jax-md's NequIP, 512 atoms, forces"] = functools.partial(published.nequip, 8)
 
@@ -170,6 +171,7 @@ def forces_case(outside: bool, atoms: int = 10_000) -> Case:
 def main_cases() -> Iterator[Case]:
     yield case("jraph.GraphConvolution", False, 2)
     yield case("jraph.GAT", False)
+    yield published_case(*SHOWN)
 
 
 def other_cases() -> Iterator[Case]:
@@ -180,7 +182,8 @@ def other_cases() -> Iterator[Case]:
             yield from (
                 case(name, outside, 1 + (name == "weighted GCN")) for outside in (False, True)
             )
-    for name, outside in itertools.product(PUBLISHED, (True, False)):
-        yield published_case(name, outside)
+    yield from (
+        published_case(*x) for x in itertools.product(PUBLISHED, (True, False)) if x != SHOWN
+    )
     if find_spec("jax_md"):
         yield from map(forces_case, (False, True))

@@ -58,7 +58,7 @@ if(JSEGMENT_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(handlers OBJECT cpu/calls/handlers.cc)
+add_library(handlers OBJECT cpu/calls/handlers.cc cpu/calls/tape_handlers.cc)
 # The reductions are the slowest to compile. They come first, which shortens the wait at the end.
 foreach(folder reductions ops edges)
   file(GLOB FILES CONFIGURE_DEPENDS cpu/${folder}/*.cc)

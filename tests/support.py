@@ -59,6 +59,20 @@ def random_ids(rows, segments, *, seed=0, ordered=False, padding=0.0):
     return np.where((rng.random(ids.shape) < padding) | (segments == 0), np.int32(-1), ids)
 
 
+def couple(rows, directions):
+    """Each channel's dot and cross product with a direction, as in an equivariant convolution."""
+    cross = np.cross(np.eye(3)[:, None], np.eye(3)).astype(rows.dtype)
+    paths = [
+        jnp.einsum("eui,ei->eu", rows, directions)[..., None],
+        jnp.einsum("eui,ej,ijk->euk", rows, directions, cross),
+    ]
+    return jnp.concatenate(paths, -1)
+
+
+def coupled(x, directions, senders, receivers):
+    return jax.ops.segment_sum(couple(x[senders], directions), receivers, len(x))
+
+
 def assert_close(got, expected, *, scale=None):
     """Within one rounding of `got`'s dtype, plus the accumulator's error on `scale`."""
     dtype = np.asarray(got).dtype

@@ -5,6 +5,7 @@ import enum
 import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from jsegment._backends.spec import Shapes, Spec
 from jsegment._dtypes import accumulator
 
 TARGET, PAIR_TARGET, PRODUCT_TARGET = "jsegment_cpu", "jsegment_cpu_pair", "jsegment_cpu_matmul"
+TAPE_TARGET = "jsegment_cpu_tape"
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 # In the order of `Type` in kernels/call.h.
 _TYPES: tuple[str, ...] = ("float32", "float64", "bfloat16", "float16", "int32", "int64")
@@ -67,9 +69,25 @@ def load() -> str:
         jax.devices("cpu")
         for target, handler in handlers.items():
             jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
+        _register_tapes(library)
     except RuntimeError as error:
         raise UnavailableError(f"JAX refused the kernels: {error}") from error
     return isa
+
+
+def _register_tapes(library: ctypes.CDLL) -> None:
+    """XLA has a tape checked when it loads a program, and keeps the result for each call."""
+    state: Any = {}
+    for name in ("type_id", "type_info"):
+        address = getattr(library, f"jsegment_tape_{name}")
+        address.restype = ctypes.c_void_p
+        state[name] = jax.ffi.pycapsule(ctypes.c_void_p(address()))
+    jax.ffi.register_ffi_type(TAPE_TARGET, state, platform="cpu")
+    stages = {
+        "instantiate": jax.ffi.pycapsule(library.jsegment_tape_checker),
+        "execute": jax.ffi.pycapsule(library.jsegment_tape_handler),
+    }
+    jax.ffi.register_ffi_target(TAPE_TARGET, stages, platform="cpu")
 
 
 def lower(

@@ -1,8 +1,9 @@
 """The loop that runs a region a block of edges at a time."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.source_info_util import user_context
 
 from jsegment._backends.xla_scatter import identity
 from jsegment._dtypes import accumulator, is_inexact
 from jsegment._primitive import winners
 from jsegment._primitive.core import varying_alike
 from jsegment._programs import axes, jaxprs
+from jsegment._programs.constants import Constants
 from jsegment._programs.edgewise import Step
 from jsegment._programs.jaxprs import Atom, shape_of
+from jsegment._programs.policy import TAPE_EDGES
+from jsegment._programs.tapes.calling import Compiled, compiled
+from jsegment._programs.tapes.fusing import Fused
 
 
 class Part(NamedTuple):
@@ -60,102 +66,121 @@ class Block(NamedTuple):
 class Loops:
     """Appends loops to a program. The equal layers of a model are traced and lowered once."""
 
-    def __init__(self, splicer: jaxprs.Splicer, like: Jaxpr) -> None:
-        self._splicer, self._like = splicer, like
+    def __init__(self, splicer: jaxprs.Splicer, like: Jaxpr, constants: Constants) -> None:
+        self._splicer, self._like, self._constants = splicer, like, constants
         self._traced: dict[Hashable, ClosedJaxpr] = {}
 
-    def add(self, steps: list[Step], kept: list[Var], block: int) -> None:
+    def add(self, steps: list[Step], work: list[Step | Fused], kept: list[Var], block: int) -> None:
         """The loop makes `kept` for all the edges, and the results of the sinks."""
         equations = [step.equation for step in steps]
         results = [*kept, *(x for step in steps if step.sinks for x in step.equation.outvars)]
         region = jaxprs.program(self._like, jaxprs.free(equations), equations, results)
+        cuts, length = tuple(step.cut for step in steps), steps[0].family.length
+        folded = (
+            map(self._constants.of, region.invars)
+            if any(isinstance(x, Fused) for x in work)
+            else ()
+        )
         key = (
             jaxprs.key_of(region),
-            tuple(step.cut for step in steps),
-            steps[0].family.length,
+            cuts,
+            length,
             block,
+            *(x if x is None else x.tobytes() for x in folded),
         )
         if key not in self._traced:
+            items = [compiled(x, self._constants) if isinstance(x, Fused) else x for x in work]
             with equations[-1].ctx.manager:
-                run = functools.partial(_run, region, steps, kept, block)
+                run = functools.partial(_run, region, steps, items, block)
                 self._traced[key] = jaxprs.traced(run, [x.aval for x in region.invars])
         place = equations[-1].replace(outvars=results)
         self._splicer.inline(self._traced[key], self._splicer.read(region.invars), place)
 
 
+Totals = list[list[Array]]  # For each sink.
+
+
 def _run(
-    region: Jaxpr, steps: list[Step], kept: list[Atom], block: int, *arrays: Array
+    region: Jaxpr, steps: list[Step], work: list[Step | Compiled], block: int, *arrays: Array
 ) -> list[Array]:
     length, given = steps[0].family.length, dict(zip(region.invars, arrays, strict=True))
-    count = -(-length // block)
-    size = -(-length // count)
-    sinks = [step for step in steps if step.sinks]
-    places = {x: step.cut.result or 0 for step in steps for x in step.equation.outvars}
-    inputs, body = _for_one_block(region, steps, [Part(x, places[x]) for x in kept], size)
+    taped = {x.equation for each in work if isinstance(each, Compiled) for x in each.sinks}
+    unit = TAPE_EDGES if block >= TAPE_EDGES and any(isinstance(x, Compiled) for x in work) else 1
+    size = min(-(-length // (-(-length // block) * unit)) * unit, length)
+    sinks = [step.equation for step in steps if step.sinks]
+    places = {x: step.cut.result for step in steps for x in step.equation.outvars}
+    results: list[Atom] = region.outvars
+    kept = [x for x in results if places[x] is not None]
 
     def whole(atom: Atom) -> Array:
         return atom.val if isinstance(atom, Literal) else given[atom]
 
-    def add_block(carry: tuple[list[Array], list[list[Array]]], fresh: Array) -> tuple[Any, None]:
+    def add_block(carry: tuple[list[Array], Totals], fresh: Array) -> tuple[Any, None]:
         now = Block(lax.min(fresh, np.int32(length - size)), fresh, size, length)
-        rows = iter(jaxprs.evaluate(body, *(now.read(whole(x), axis) for x, axis in inputs)))
-        stacks = [now.write(x, next(rows), places[v]) for x, v in zip(carry[0], kept, strict=True)]
-        operands = ([next(rows) for _ in _fed(step)] for step in sinks)
-        return (stacks, list(map(functools.partial(_add, now), sinks, carry[1], operands))), None
+        values, totals = _Values(now, whole), dict(zip(sinks, carry[1], strict=True))
+        for each in work:
+            if isinstance(each, Compiled):
+                values.run_tape(each, totals)
+            elif each.sinks:
+                operands = [values.part(*x) for x in _fed(each)]
+                totals[each.equation] = _add(now, each, totals[each.equation], operands)
+            else:
+                values.run_step(each)
+        pairs = zip(carry[0], kept, strict=True)
+        stacks = [now.write(x, values.part(v, places[v]), places[v] or 0) for x, v in pairs]
+        return (stacks, [*totals.values()]), None
 
-    starts = [
-        _start(x.equation, whole(x.equation.invars[0]) if _has_start(x) else None) for x in sinks
-    ]
-    empty = [_full(x, 0, x.aval.dtype) for x in kept]
-    carry, _ = lax.scan(add_block, (empty, starts), lax.iota(np.int32, count) * size)
-    results: list[Atom] = region.outvars
-    return [x.astype(y.aval.dtype) for x, y in zip(jax.tree.leaves(carry), results, strict=True)]
+    def start(sink: JaxprEqn) -> list[Array]:
+        first = whole(sink.invars[0]) if sink.primitive.name == "scatter-add" else None
+        (total, *rest) = _start(sink, first)
+        return (
+            [total.astype(np.float64).reshape(len(total), -1)] if sink in taped else [total, *rest]
+        )
+
+    with jax.enable_x64() if taped else contextlib.nullcontext():
+        empty = [_full(x, 0, x.aval.dtype) for x in kept], list(map(start, sinks))
+        carry, _ = lax.scan(add_block, empty, lax.iota(np.int32, -(-length // size)) * size)
+        pairs = zip(jax.tree.leaves(carry), results, strict=True)
+        return [x.astype(y.aval.dtype).reshape(shape_of(y)) for x, y in pairs]
 
 
-def _has_start(step: Step) -> bool:
-    return step.equation.primitive.name == "scatter-add"
+class _Values:
+    """Those of one block."""
+
+    def __init__(self, block: Block, whole: Callable[[Atom], Array]) -> None:
+        self._block, self._whole = block, whole
+        self._known: dict[tuple[int, int | None], Array] = {}
+
+    def part(self, atom: Atom, axis: int | None) -> Array:
+        if (id(atom), axis) not in self._known:
+            self._known[id(atom), axis] = self._block.read(self._whole(atom), axis)
+        return self._known[id(atom), axis]
+
+    def run_step(self, step: Step) -> None:
+        equation, axis, source = step.equation, step.cut.result or 0, step.equation.source_info
+        rows = shape_of(equation.outvars[0])[axis] // self._block.length * self._block.size
+        operands = list(map(self.part, equation.invars, step.cut.operands))
+        with user_context(source.traceback, name_stack=source.name_stack), equation.ctx.manager:
+            made = equation.primitive.bind(*operands, **axes.resized(equation, step.cut, rows))
+        results = made if equation.primitive.multiple_results else [made]
+        self._known.update(
+            ((id(x), axis), y) for x, y in zip(equation.outvars, results, strict=True)
+        )
+
+    def run_tape(self, tape: Compiled, totals: dict[JaxprEqn, list[Array]]) -> None:
+        size, sinks = self._block.size, [step.equation for step in tape.sinks]
+        is_new = self._block.once(jnp.ones(size, bool), 0)
+        rows, sums = tape.run(size, self.part, is_new, [totals[x][0] for x in sinks])
+        self._known.update(
+            ((id(x), axis), y) for (x, axis), y in zip(tape.written, rows, strict=True)
+        )
+        totals.update((sink, [total]) for sink, total in zip(sinks, sums, strict=True))
 
 
 def _fed(sink: Step) -> list[Part]:
-    return list(map(Part, sink.equation.invars, sink.cut.operands))[int(_has_start(sink)) :]
-
-
-def _for_one_block(
-    like: Jaxpr, steps: list[Step], stacked: list[Part], size: int
-) -> tuple[list[Part], Jaxpr]:
-    """The program that gives a block of each kept value, and of each operand of a sink."""
-    length = steps[0].family.length
-    names: dict[tuple[int, int | None], Var] = {}
-    inputs: list[Part] = []
-
-    def create(part: Part) -> Var:
-        aval = part.atom.aval
-        sizes = (
-            n // length * size if axis == part.axis else n for axis, n in enumerate(aval.shape)
-        )
-        return names.setdefault((id(part.atom), part.axis), Var(aval.update(shape=tuple(sizes))))
-
-    def read(part: Part) -> Atom:
-        if isinstance(part.atom, Literal) and part.axis is None:
-            return part.atom
-        if (id(part.atom), part.axis) not in names:
-            inputs.append(part)
-        return create(part)
-
-    equations, outputs = list[JaxprEqn](), list[Atom]()
-    for step in steps:
-        equation, cut = step.equation, step.cut
-        if cut.result is None:
-            outputs += map(read, _fed(step))
-            continue
-        operands = list(map(read, map(Part, equation.invars, cut.operands)))
-        parts = [Part(x, cut.result) for x in equation.outvars]
-        # One of several results may have been kept, and read, already.
-        results = [Var(create(x).aval) if x in inputs else create(x) for x in parts]
-        params = axes.resized(equation, cut, shape_of(results[0])[cut.result])
-        equations.append(equation.replace(operands, results, params=params))
-    outputs = [*map(read, stacked), *outputs]
-    return inputs, jaxprs.program(like, map(create, inputs), equations, outputs)
+    """Its operands, without what a scatter starts from."""
+    parts = list(map(Part, sink.equation.invars, sink.cut.operands))
+    return parts[1:] if sink.equation.primitive.name == "scatter-add" else parts
 
 
 def _full(like: Atom, value: int | np.number, dtype: np.dtype) -> Array:

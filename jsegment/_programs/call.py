@@ -15,14 +15,22 @@ from typing import Any, TypeVar
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, new_jaxpr_eqn
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Primitive,
+    jaxprs_in_params,
+    new_jaxpr_eqn,
+)
 from jax.extend.source_info_util import new_name_stack
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jsegment._primitive.lowering import memory_of, platform_of
 from jsegment._programs import jaxprs, residuals, spellings
 from jsegment._programs.jaxprs import Atom, evaluate, stays_outside, variables
-from jsegment._programs.policy import Limits
+from jsegment._programs.policy import Limits, is_table_of_constants
 from jsegment._programs.rewriting import rewritten
 
 T = TypeVar("T")
@@ -47,6 +55,15 @@ _staged_bodies: weakref.WeakKeyDictionary[Any, dict[Limits, Any]] = weakref.Weak
 def run(program: Any, limits: Limits, *operands: object) -> list[Array]:
     """Evaluates a jaxpr, with its gathers and scatters inside calls."""
     jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    tables = {
+        x: Literal(value, x.aval)
+        for x, value in zip(jaxpr.constvars, constants, strict=True)
+        if is_table_of_constants(value)
+    }
+    if tables:
+        splicer = jaxprs.Splicer({})
+        splicer.aliases |= tables
+        jaxpr = jaxprs.spliced(jaxpr, splicer)
     with jaxprs.bits_of(jaxpr):
         return jax.core.eval_jaxpr(_staged(jaxpr, limits), constants, *operands)
 

@@ -25,6 +25,7 @@ from jsegment._programs.policy import Policy
 from jsegment._programs.regions import Region
 from jsegment._programs.rewriting import rewritten
 from jsegment._programs.rules import PassedOver
+from jsegment._programs.tapes.fusing import Fused
 from jsegment._programs.tracing import trace
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
@@ -219,10 +220,13 @@ def _region(region: Region, policy: Policy, where: _Where) -> Step:
     before = _amount(load.held + kept)
     where = where.at((sinks or [steps[-1].equation])[0])
     if region.block:
+        taped = {id(x) for each in region.work if isinstance(each, Fused) for x in each.steps}
+        runs_on = f"{-(-load.length // region.block):,} blocks"
+        runs_on = f"a native tape of {len(taped)} of them, in {runs_on}" if taped else runs_on
         after = _amount(load.held * region.block // load.length + kept)
         return where.step(
             work,
-            f"{-(-load.length // region.block):,} blocks",
+            runs_on,
             f"it holds {after} and not {before}",
         )
     why = (

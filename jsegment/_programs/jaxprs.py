@@ -13,6 +13,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+from jsegment._programs.policy import LARGEST_CONSTANT
+
 Atom = Any  # A `Var` or a `Literal`, whose abstract value is an array's.
 Shape = tuple[int, ...]
 LIBRARY_FOLDERS = tuple(
@@ -44,6 +46,12 @@ def shape_of(atom: Atom) -> Shape:
 
 def size_of(atom: Atom) -> int:
     return math.prod(atom.aval.shape)
+
+
+def terms_of(product: JaxprEqn) -> int:
+    """How many each result of a `dot_general` adds."""
+    summed = product.params["dimension_numbers"][0][0]
+    return math.prod(shape_of(product.invars[0])[axis] for axis in summed)
 
 
 def bytes_of(atom: Atom) -> int:
@@ -271,7 +279,7 @@ def _atom_key(atom: Atom, name: Callable[[Var], Hashable]) -> Hashable:
     if not isinstance(atom, Literal):
         return name(atom)
     aval: Any = atom.aval
-    plain = not aval.shape and isinstance(aval.dtype, np.dtype)
+    plain = size_of(atom) <= LARGEST_CONSTANT and isinstance(aval.dtype, np.dtype)
     return atom.aval, np.asarray(atom.val).tobytes() if plain else id(atom.val)
 
 

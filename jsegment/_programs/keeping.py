@@ -11,7 +11,7 @@ from jax.extend.core import Literal, Var
 
 from jsegment._dtypes import is_inexact
 from jsegment._programs.edgewise import Edgewise, Step
-from jsegment._programs.jaxprs import bytes_of, shape_of, size_of
+from jsegment._programs.jaxprs import bytes_of, size_of, terms_of
 
 # In flops of a matrix product, for each element that is written.
 _COPY, _ARITHMETIC = 4, 16
@@ -70,9 +70,7 @@ def _flops(step: Step) -> int:
     equation = step.equation
     flops = max(map(size_of, step.rows())) * (_COPY if step.copies else _ARITHMETIC)
     if equation.primitive.name == "dot_general":
-        summed = equation.params["dimension_numbers"][0][0]
-        terms = math.prod(shape_of(equation.invars[0])[axis] for axis in summed)
-        flops += 2 * terms * size_of(equation.outvars[0])
+        flops += 2 * terms_of(equation) * size_of(equation.outvars[0])
     return flops
 
 

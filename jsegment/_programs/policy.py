@@ -21,6 +21,7 @@ _NARROW_ROW, _SCALAR_ROW = 32, 4
 _COLUMNS_PER_WEIGHT = 8  # A wider factor is still a weight, with one for each head.
 # The flops that are worth repeating to hold a byte less: for speed, and where memory is short.
 _PRICE, _SHORT_PRICE = 128, 1024
+TAPE_PRICE = 512  # A tape repeats its work at a fraction of what the same costs XLA.
 # By default, blocks start at this part of a device's memory, or else at so many bytes.
 _PARTS_OF_MEMORY, _UNKNOWN_MEMORY_BYTES = 4, 2**32
 # On CPU, a product does this many flops while an element is gathered or scattered.
@@ -39,6 +40,17 @@ _COPIED_PER_EDGE = 4
 # `accelerate` must add its sum to what a scatter starts from, where XLA works in place. That pass
 # costs little beside a scatter of this many times as many rows.
 ROWS_FOR_A_COPY = 4
+LARGEST_CONSTANT = 2048  # The elements of an array that a tape can fold.
+# A tape multiplies by a constant matrix with up to so many entries in a row.
+_SPARSE_ENTRIES = 8
+_NARROWEST_TAPE_ROW = 32  # Narrower rows cannot repay a tape's transposes.
+# In the time that a tape takes to read an element, it does so many multiply-adds. A call of the C
+# library takes as long as so many elements.
+_OPERATIONS_PER_ELEMENT, _FUNCTION_COST = 16, 8
+# The operations and the elements of one edge. A longer tape would take many seconds to compile.
+_LONGEST_TAPE = 2**21
+# A block on a tape has a multiple of so many edges, so that threads share whole vectors of them.
+TAPE_EDGES = 64
 
 
 class Limits(NamedTuple):
@@ -66,6 +78,7 @@ class Policy(NamedTuple):
     block_size: int | None
     widths: Widths
     price: int
+    tapes: bool
 
 
 class Load(NamedTuple):
@@ -93,6 +106,7 @@ def choose_policy(
         block_size=limits.block_size,
         widths=Widths(_NARROW_ROW, SHORT) if for_speed else widths_to_repeat(limits),
         price=price(limit),
+        tapes=on_cpu and no_kernels is None and platform.devices == 1,
     )
 
 
@@ -129,6 +143,41 @@ def block_length(load: Load, policy: Policy) -> int | None:
     else:
         size = load.length
     return size if load.held and size < load.length else None
+
+
+class Effort(NamedTuple):
+    """The work of a candidate for a tape, in elements for each edge."""
+
+    moved: int  # What the tape would read and write.
+    slow: int  # What XLA writes out on the way.
+    costly: int  # Exponentials and their like.
+    operations: int
+
+
+def takes_tape(effort: Effort) -> bool:
+    arithmetic = _FUNCTION_COST * effort.costly + effort.operations // _OPERATIONS_PER_ELEMENT
+    return effort.slow >= effort.moved + arithmetic
+
+
+def fits_tape(effort: Effort) -> bool:
+    return effort.moved + effort.operations <= _LONGEST_TAPE
+
+
+def is_tape_row(width: int) -> bool:
+    return width >= _NARROWEST_TAPE_ROW
+
+
+def is_table_of_constants(value: object) -> bool:
+    """Whether it becomes part of the program, so that a tape can fold it, as Clebsch-Gordan
+    coefficients must. Data should not, since a change of it would compile the program again."""
+    if not isinstance(value, np.ndarray) or value.dtype not in (np.float32, np.float64):
+        return False
+    small = 0 < value.size <= LARGEST_CONSTANT
+    return bool(small and np.count_nonzero(value) <= max(value.size / 2, 1))
+
+
+def is_sparse(entries: int, rows: int) -> bool:
+    return entries <= _SPARSE_ENTRIES * rows
 
 
 def is_long(rows: int) -> bool:

@@ -9,10 +9,12 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jsegment._programs import axes, blocks, jaxprs
+from jsegment._programs.constants import Constants
 from jsegment._programs.edgewise import Edgewise, Family, Step
 from jsegment._programs.jaxprs import bytes_of, shape_of, size_of, variables
 from jsegment._programs.keeping import ancestors, worth_keeping
-from jsegment._programs.policy import Load, Policy, Widths, block_length
+from jsegment._programs.policy import TAPE_PRICE, Load, Policy, Widths, block_length
+from jsegment._programs.tapes.fusing import Fused, fuse, has_tape
 
 
 class Region(NamedTuple):
@@ -21,6 +23,7 @@ class Region(NamedTuple):
     family: Family
     wave: int
     steps: list[Step]
+    work: list[Step | Fused]  # The same, with some on tapes.
     kept: dict[Var, str]  # The values that it makes for all the edges, and what for.
     load: Load
     block: int | None  # How much of the family's length a block takes, if there are any.
@@ -29,7 +32,8 @@ class Region(NamedTuple):
 def in_blocks(jaxpr: Jaxpr, policy: Policy) -> tuple[Jaxpr, list[Region]]:
     """The program with its loops, and all its regions that a loop could help."""
     opened, found = _analysed(jaxpr, policy.widths)
-    regions = list(_regions(opened, found, policy))[::-1]
+    constants = Constants(opened.eqns)
+    regions = list(_regions(opened, found, constants, policy))[::-1]
     notable = [region for region in regions if region.load.held]
     if not any(region.block for region in regions):
         return jaxpr, notable
@@ -40,13 +44,13 @@ def in_blocks(jaxpr: Jaxpr, policy: Policy) -> tuple[Jaxpr, list[Region]]:
     for region in regions:
         work[region.wave].append(region)
     splicer, made = jaxprs.Splicer({}), set[Var]()
-    loops = blocks.Loops(splicer, opened)
+    loops = blocks.Loops(splicer, opened, constants)
     for item in itertools.chain.from_iterable(work[wave] for wave in sorted(work)):
         if not isinstance(item, Region):
             splicer.add(item)
         elif item.block:
             kept = [x for x in item.kept if x not in made]
-            loops.add(item.steps, kept, item.block)
+            loops.add(item.steps, item.work, kept, item.block)
             made.update(kept)
         else:
             for equation in (step.equation for step in item.steps):
@@ -71,7 +75,9 @@ def _analysed(jaxpr: Jaxpr, widths: Widths) -> tuple[Jaxpr, Edgewise]:
     return jaxpr, Edgewise(jaxpr, widths)
 
 
-def _regions(jaxpr: Jaxpr, found: Edgewise, policy: Policy) -> Iterator[Region]:
+def _regions(
+    jaxpr: Jaxpr, found: Edgewise, constants: Constants, policy: Policy
+) -> Iterator[Region]:
     """The last comes first, since it asks earlier ones to keep values for it."""
     kept = {
         x: "the function's result" if reader is None else reader.primitive.name
@@ -87,7 +93,10 @@ def _regions(jaxpr: Jaxpr, found: Edgewise, policy: Policy) -> Iterator[Region]:
         own = [x for x in kept if found.lazy[x].wave == wave]
         wanted = [*own, *(x for step in ends for x in step.lazy)]
         repeated = {equation for equation, when in first.items() if when < wave}
-        more = worth_keeping(found, wanted, known, repeated, policy.price, before=wave)
+        most = [*ancestors(found, wanted, known), *ends]
+        taped = policy.tapes and bool(repeated) and has_tape(most, constants)
+        price = max(policy.price, TAPE_PRICE) if taped else policy.price
+        more = worth_keeping(found, wanted, known, repeated, price, before=wave)
         kept |= dict.fromkeys(sorted(more, key=lambda x: _place(found, order, x)), "a later region")
         steps = sorted(
             [*ancestors(found, wanted, known | more), *ends], key=lambda x: order[x.equation]
@@ -96,10 +105,30 @@ def _regions(jaxpr: Jaxpr, found: Edgewise, policy: Policy) -> Iterator[Region]:
             members = [step for step in steps if step.family == family]
             results = {x: kept[x] for x in own if found.lazy[x].family == family}
             load = _load(found, members, results, peak)
+            work: list[Step | Fused] = [*members]
+            if policy.tapes and load.held:
+                work = fuse(members, results, constants)
             block = block_length(load, policy)
+            if any(isinstance(each, Fused) for each in work):
+                block = block_length(load._replace(widest=_widest(work)), policy) or family.length
             yield Region(
-                family=family, wave=wave, steps=members, kept=results, load=load, block=block
+                family=family,
+                wave=wave,
+                steps=members,
+                work=work,
+                kept=results,
+                load=load,
+                block=block,
             )
+
+
+def _widest(work: list[Step | Fused]) -> int:
+    """What stays inside a tape takes no memory, and of a sum it writes only a row for each run."""
+    sizes = [size_of(x) for each in work if isinstance(each, Step) for x in each.rows()]
+    for tape in (each for each in work if isinstance(each, Fused)):
+        sizes += map(size_of, tape.results)
+        sizes += (size_of(x) // 4 for step in tape.steps if step.sinks for x in step.rows())
+    return max(sizes)
 
 
 def _place(found: Edgewise, order: dict[JaxprEqn, int], value: Var) -> tuple[int, int]:

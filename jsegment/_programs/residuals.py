@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jsegment._programs import jaxprs
+from jsegment._programs.constants import Constants
 from jsegment._programs.edgewise import Edgewise
 from jsegment._programs.jaxprs import bytes_of, size_of, stays_outside, variables
 from jsegment._programs.keeping import ancestors, worth_keeping
@@ -78,6 +79,7 @@ class Repeats:
             kept |= worth_keeping(found, waves[wave], kept, computed, price(limits.max_edge_bytes))
         steps = ancestors(found, [x for each in waves.values() for x in each], kept)
         self._again = {x for step in steps for x in step.equation.outvars} - kept
+        self._again |= Constants(flat.eqns).makers.keys() if steps else set()  # For a tape to fold.
 
     def making(self, wanted: list[Var]) -> list[JaxprEqn]:
         live, equations = set(wanted), []

@@ -14,9 +14,9 @@ def main(threads):
     import jax
     import numpy as np
 
-    from jsegment import gather_dot, gather_reduce
+    from jsegment import accelerate, gather_dot, gather_reduce
     from jsegment._backends import cpu, native
-    from tests.support import normal, random_ids, unsorted
+    from tests.support import coupled, normal, random_ids, unsorted
 
     @jax.jit
     def gradients(rows, weights, indices, ids):
@@ -54,6 +54,13 @@ def main(threads):
         digest.update(np.asarray(gather_dot(rows, ends[0], rows, ends[1])).tobytes())
         for gradient in gradients(rows, weights, *ends):
             digest.update(np.asarray(gradient).tobytes())
+    rows, ends = normal(300, 32, 3), random_ids((2, 3000), 300, padding=0.01)
+    rows.flat[::7] *= 1e-38
+    step = jax.jit(accelerate(jax.grad(lambda *x: (coupled(*x) ** 2).sum(), (0, 1))))
+    program = step.lower(rows, normal(3000, 3), *ends)
+    assert cpu.TAPE_TARGET in program.as_text()
+    for gradient in program.compile()(rows, normal(3000, 3), *ends):
+        digest.update(np.asarray(gradient).tobytes())
     print(digest.hexdigest(), native.load_library(f"cpu_{cpu.load()}").jsegment_most_threads())
 
 

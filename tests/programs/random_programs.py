@@ -74,6 +74,7 @@ def _attended(p, x, ids):
     return x * (shares / jax.ops.segment_sum(shares, ids % NODES, NODES)[ids % NODES])[..., None]
 
 
+_CROSS = np.cross(np.eye(3)[:, None], np.eye(3)) / 2**0.5
 # Each takes the rows of the edges to others of their shape.
 BY_ROW = [
     lambda p, x, i: jnp.tanh(x @ _square(p) + p["a"]),
@@ -90,6 +91,7 @@ BY_ROW = [
     lambda p, x, i: x.at[:, 1].set(p["w"][:, :1]) + jax.nn.one_hot(i, WIDTH)[:, None],
     lambda p, x, i: jnp.sort(x + p["e"], -1),
     lambda p, x, i: jnp.einsum("ehd,egd,egc->ehc", x, jnp.sin(x), p["e"]) / 9,
+    lambda p, x, i: jnp.einsum("ehd,eg,hgk->ekd", x, p["w"], _CROSS) + x @ np.eye(WIDTH, k=2),
     lambda p, x, i: jax.jit(_steeper)(x) * p["y"][i],
     lambda p, x, i: jax.checkpoint(lambda x: jnp.sin(jnp.sin(x) @ _square(p)))(x),
     lambda p, x, i: (

@@ -68,6 +68,9 @@ def test_a_random_program(seed, monkeypatch):
     monkeypatch.setattr(policy, "_PRICE", [1, 8, 128][seed % 3])
     if as_on_a_gpu := seed % 5 == 0:
         monkeypatch.setattr(rewriting, "why_no_kernels", lambda platform: "it is a test")
+    if on_a_tape := seed % 4 == 3 and not as_on_a_gpu:
+        monkeypatch.setattr(policy, "_NARROWEST_TAPE_ROW", 8)
+        monkeypatch.setattr(policy, "takes_tape", lambda effort: True)
     function, arrays, form = program(seed), arguments(seed), FORMS[_SHARES[seed % 7]]
     ours = form(function, lambda f: accelerate(f, max_edge_bytes=9999 if as_on_a_gpu else None))
     got, expected = (jax.jit(f).lower(*arrays) for f in (ours, form(function, lambda f: f)))
@@ -75,6 +78,7 @@ def test_a_random_program(seed, monkeypatch):
     text = got.as_text()
     has_loops = text.count("stablehlo.while") > expected.as_text().count("stablehlo.while")
     assert has_loops if seed % 2 else as_on_a_gpu or has_loops or "jsegment_cpu" in text
+    assert "jsegment_cpu_tape" in text or not on_a_tape
     _compare(got, expected, arrays)
 
 
