@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 KERNEL_SOURCES = $(shell find kernels -name '*.h' -o -name '*.cc' -o -name CMakeLists.txt)
 CXX_SOURCES = $(shell find kernels tests -name '*.h' -o -name '*.cc')
 
-.PHONY: demo test lint format docs bench gpu-programs limits wheel check-packages clean
+.PHONY: demo test lint format docs bench gpu gpu-programs limits wheel check-packages clean
 .PHONY: test-arm sanitize sanitize-tapes sanitize-memory sanitize-threads
 
 demo: $(VENV)/.jsegment $(VENV)/.group-demo
@@ -36,7 +36,11 @@ docs: $(VENV)/.group-docs
 BENCH = --write docs
 bench: $(VENV)/.jsegment $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks $(BENCH)
-	$(BIN)/python -m benchmarks.gpu --write docs
+	$(BIN)/python -m benchmarks.gpu.ops --write docs
+
+# It uses no network, so $(PYTHON) must already have JAX for CUDA. See docs/gpu.md.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(GPU)
 
 # XLA's CUDA plugin compiles with no GPU, but it must match jaxlib, so it has its own environment.
 gpu-programs:
@@ -119,5 +123,3 @@ $(VENV)/.jsegment: pyproject.toml $(KERNEL_SOURCES) | $(BIN)/python
 $(VENV)/.group-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q --group $*
 	@touch $@
-
-include kernels/cuda/gpu.mk

@@ -14,13 +14,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import gpu_cases, gpu_pytorch, report, timing
-from benchmarks.gpu_cases import HINTED, KERNELS, REPEATABLE
+from benchmarks import report, timing
+from benchmarks.gpu import cases, pytorch
+from benchmarks.gpu.cases import HINTED, KERNELS, REPEATABLE
 from benchmarks.timing import BASELINE, OURS
 from jsegment._backends import cuda
 from jsegment._backends.protocol import UnavailableError
 
-SUITES = {"Main workloads": gpu_cases.main_cases, "No cliffs": gpu_cases.cliffs}
+SUITES = {"Main workloads": cases.main_cases, "No cliffs": cases.cliffs}
 HEADER = (
     "| Workload (rows → segments × width) | Default | Kernels | jax.ops | jax.ops, sorted hint "
     "| jax.ops, deterministic | Best PyTorch | Floor | Default's speed-up | Kernels' speed-up |\n"
@@ -85,14 +86,14 @@ def row(result: timing.Result) -> str:
 
 
 def describe(bytes_per_second: float) -> str:
-    packages = ["jax", "jaxlib", *["torch"] * gpu_pytorch.available()]
+    packages = ["jax", "jaxlib", *(["torch"] if pytorch.available() else [])]
     return f"{jax.devices()[0].device_kind}, copying {bytes_per_second / 1e12:.2g} TB/s, with " + (
         ", ".join(f"{name} {version(name)}" for name in packages)
     )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.ops", description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for 'suite: workload'")
     parser.add_argument("--write", type=Path, metavar="DIR", help="also write the tables and chart")
     parser.add_argument("--dry-run", action="store_true", help="tiny sizes, on any device")
@@ -119,16 +120,17 @@ def main() -> None:
         summary += " This is a dry run, and its times mean nothing."
     if (0, 10, 2) <= tuple(map(int, re.findall(r"\d+", version("jaxlib"))[:3])) <= (0, 11, 0):
         summary += " This jaxlib's scatter is reported to be slow, which inflates the speed-ups."
-    parts, charted = ["# GPU results", f"Written by `python -m benchmarks.gpu`. {summary}"], []
+    parts, charted = ["# GPU results", f"Written by `python -m benchmarks.gpu.ops`. {summary}"], []
     print(f"{summary}\n\n{HEADER}")
-    for suite, cases in SUITES.items():
+    for suite, listed in SUITES.items():
         rows = [HEADER]
-        for case in cases(shrink):
+        for case in listed(shrink):
             if re.search(arguments.only, f"{suite}: {case.name}"):
                 result = measure(case, speed, rounds)
                 rows.append(row(result))
                 print(rows[-1], flush=True)
-                charted += [contest(result, KERNELS)] * (cases is gpu_cases.main_cases)
+                if listed is cases.main_cases:
+                    charted.append(contest(result, KERNELS))
         if len(rows) > 1:
             parts += [f"## {suite}", "\n".join(rows)]
     if arguments.write:

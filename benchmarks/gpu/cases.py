@@ -11,8 +11,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import jsegment
-from benchmarks import gpu_pytorch, inputs, reductions
+from benchmarks import inputs, reductions
 from benchmarks.family import Obvious
+from benchmarks.gpu import pytorch
 from benchmarks.inputs import K, M
 from benchmarks.timing import BASELINE, OURS, Case, Job, Run, jitted
 
@@ -75,7 +76,7 @@ def _reduction(
             data, reads = inputs.without_ties(data), 2
         runs = _runs(forms, data, ids, ordered=ordered, peers=peers)
         if peers and not form:
-            runs |= gpu_pytorch.reductions(op, data, ids, segments, ordered)
+            runs |= pytorch.reductions(op, data, ids, segments, ordered)
         return Job(runs, reads * data.nbytes + ids.nbytes, 0.1 if dtype == jnp.bfloat16 else 1e-3)
 
     on_cpu = reductions.case(
@@ -96,7 +97,7 @@ def _gather(edges: int, nodes: int, width: int) -> Case:
         indices = inputs.ids(edges, nodes, ordered=False, seed=3)
         arguments = inputs.values(nodes, width), indices, inputs.ids(edges, nodes, ordered=True)
         runs = _runs(forms, *arguments, ordered=True, peers=True)
-        return Job(runs | gpu_pytorch.bags(*arguments, nodes))
+        return Job(runs | pytorch.bags(*arguments, nodes))
 
     return Case(f"sorted gather and sum, {inputs.size(edges, nodes, width)}", build)
 
