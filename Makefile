@@ -39,8 +39,9 @@ bench: $(VENV)/.jsegment $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks.gpu.ops --write docs
 
 # It uses no network, so $(PYTHON) must already have JAX for CUDA. See docs/gpu.md.
+GPU_OUT ?= build
 gpu:
-	$(PYTHON) -m benchmarks.gpu $(GPU)
+	$(PYTHON) -m benchmarks.gpu --report $(GPU_OUT)/gpu-report.md $(GPU)
 
 # XLA's CUDA plugin compiles with no GPU, but it must match jaxlib, so it has its own environment.
 gpu-programs:
