@@ -165,10 +165,12 @@ def _ours(equation: JaxprEqn) -> Iterator[Cut]:
     axis = spec.batch_rank
     if spec.op is not Op.sum or spec.scale is not Scale.none or spec.factor is not Factor.none:
         return
-    if roles == ("ids", "table") and spec.slot is Slot.segments:
-        yield Cut((axis, axis), None)
-    elif roles == ("ids", "segments") and spec.slot is Slot.table:
-        yield Cut((axis, None), axis)
+    order = (None,) * roles.count("ids_order")  # A block does without it.
+    others = roles[1 + len(order) :]
+    if others == ("table",) and spec.slot is Slot.segments:
+        yield Cut((axis, *order, axis), None)
+    elif others == ("segments",) and spec.slot is Slot.table:
+        yield Cut((axis, *order, None), axis)
 
 
 def _winners(equation: JaxprEqn) -> Iterator[Cut]:

@@ -161,7 +161,7 @@ class _Values:
         rows = shape_of(equation.outvars[0])[axis] // self._block.length * self._block.size
         operands = list(map(self.part, equation.invars, step.cut.operands))
         with user_context(source.traceback, name_stack=source.name_stack), equation.ctx.manager:
-            made = equation.primitive.bind(*operands, **axes.resized(equation, step.cut, rows))
+            made = _bind(equation, operands, axes.resized(equation, step.cut, rows))
         results = made if equation.primitive.multiple_results else [made]
         self._known.update(
             ((id(x), axis), y) for x, y in zip(equation.outvars, results, strict=True)
@@ -228,4 +228,13 @@ def _add(block: Block, sink: Step, totals: list[Array], operands: Sequence[Array
             params = params | {"spec": dataclasses.replace(params["spec"], dtype=wide)}
         else:
             operands = [x.astype(wide) for x in operands]
-        return [totals[0] + equation.primitive.bind(*operands, **params)]
+        return [totals[0] + _bind(equation, operands, params)]
+
+
+def _bind(equation: JaxprEqn, operands: Sequence[Array], params: dict[str, Any]) -> Any:
+    """The sort of all the ids says nothing about those of a block."""
+    if "ids_order" in params.get("roles", ()):
+        spec = dataclasses.replace(params["spec"], repeatable=True)
+        params = params | {"spec": spec, "roles": ("ids", params["roles"][-1])}
+        operands = operands[0], operands[-1]
+    return equation.primitive.bind(*operands, **params)

@@ -319,9 +319,11 @@ def test_no_edges():
 
 
 @KERNELS
-@pytest.mark.parametrize("name", ["attention", "std", "mlp", "forces"])
+@pytest.mark.parametrize("name", ["attention", "std", "mlp", "forces", "segments"])
 def test_no_array_of_all_the_edges_is_held(name):
     def loss(x, matrix, *ends):
+        if name == "segments":
+            ends = [Segments.from_ids(end, 1000) for end in ends]
         if name == "attention":
             return jsegment.segment_attention(x, x, x, *ends).sum()
         if name == "std":

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import published
-from jsegment import accelerate, edge_map, edge_reduce, explain
+from jsegment import Segments, accelerate, edge_map, edge_reduce, explain
 from jsegment._backends.cpu import TAPE_TARGET
 from jsegment._programs import blocks, policy
 from tests.support import KERNELS, assert_close, couple, coupled, lowered, normal, random_ids
@@ -43,6 +43,7 @@ def test_a_coupling_to_its_second_derivative(dtype):
 
 
 @pytest.mark.once
+@pytest.mark.filterwarnings("ignore:Creating NamedTuple classes")  # e3nn-jax, on Python 3.13.
 def test_the_forces_of_a_potential():
     energy, arguments = published.potential(3, layers=2)
     assert_on_a_tape(accelerate(jax.grad(energy)), jax.grad(energy), *arguments)
@@ -62,6 +63,14 @@ def test_edge_map_and_edge_reduce():
     given = x, directions, np.abs(senders), np.abs(receivers)
     assert_on_a_tape(mapped, lambda x, y, senders, _: couple(x[senders], y), *given)
     assert_on_a_tape(gradient(reduced), gradient(coupled), *given)
+    ends = (Segments.from_ids(each, len(x)) for each in given[2:])
+    assert_on_a_tape(
+        gradient(reduced),
+        lambda x, y, *_: gradient(coupled)(x, y, *given[2:]),
+        x,
+        directions,
+        *ends,
+    )
 
 
 def test_ids_and_rows_that_are_constants():

@@ -100,7 +100,7 @@ def compiled(fused: Fused, constants: Constants) -> Compiled:
         equation, (first, *others), axis = step.equation, step.equation.invars, step.cut.result
         mode = equation.params.get("mode")
         if step.sinks:
-            ids, terms = others if mode else (first, *others)
+            ids, terms = others if mode else (first, others[-1])
             bound = shape_of(first)[0] if mode is lax.GatherScatterMode.CLIP else None
             sums.append((Source(ids=ids, bound=bound), symbols_of(terms, 0)))
             continue

@@ -112,9 +112,8 @@ def _is_able(step: Step, dtype: np.dtype, varying: object, constants: Constants)
         return False
     if name == "jsegment":
         spec = equation.params["spec"]
-        return bool(
-            step.sinks and not spec.batch_rank and atoms[1].aval.dtype == spec.dtype == dtype
-        )
+        rows = atoms[-2]
+        return bool(step.sinks and not spec.batch_rank and rows.aval.dtype == spec.dtype == dtype)
     if name in ("gather", "scatter-add"):
         rows = atoms[2]
         found = forms.index_of(equation, rows)
