@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,11 +18,11 @@ from jsegment._backends.xla_scatter import identity
 from jsegment._dtypes import accumulator, is_inexact
 from jsegment._primitive import winners
 from jsegment._primitive.core import varying_alike
-from jsegment._programs import axes, jaxprs
+from jsegment._programs import axes, forms, jaxprs, pieces
 from jsegment._programs.constants import Constants
 from jsegment._programs.edgewise import Step
 from jsegment._programs.jaxprs import Atom, shape_of
-from jsegment._programs.policy import TAPE_EDGES
+from jsegment._programs.policy import TAPE_EDGES, Policy, copies_rows_in_kernel
 from jsegment._programs.tapes.calling import Compiled, compiled
 from jsegment._programs.tapes.fusing import Fused
 
@@ -66,8 +67,10 @@ class Block(NamedTuple):
 class Loops:
     """Appends loops to a program. The equal layers of a model are traced and lowered once."""
 
-    def __init__(self, splicer: jaxprs.Splicer, like: Jaxpr, constants: Constants) -> None:
-        self._splicer, self._like, self._constants = splicer, like, constants
+    def __init__(
+        self, splicer: jaxprs.Splicer, like: Jaxpr, constants: Constants, policy: Policy
+    ) -> None:
+        self._splicer, self._like, self._constants, self._policy = splicer, like, constants, policy
         self._traced: dict[Hashable, ClosedJaxpr] = {}
 
     def add(self, steps: list[Step], work: list[Step | Fused], kept: list[Var], block: int) -> None:
@@ -91,7 +94,7 @@ class Loops:
         if key not in self._traced:
             items = [compiled(x, self._constants) if isinstance(x, Fused) else x for x in work]
             with equations[-1].ctx.manager:
-                run = functools.partial(_run, region, steps, items, block)
+                run = functools.partial(_run, region, steps, items, block, self._policy)
                 self._traced[key] = jaxprs.traced(run, [x.aval for x in region.invars])
         place = equations[-1].replace(outvars=results)
         self._splicer.inline(self._traced[key], self._splicer.read(region.invars), place)
@@ -101,7 +104,12 @@ Totals = list[list[Array]]  # For each sink.
 
 
 def _run(
-    region: Jaxpr, steps: list[Step], work: list[Step | Compiled], block: int, *arrays: Array
+    region: Jaxpr,
+    steps: list[Step],
+    work: list[Step | Compiled],
+    block: int,
+    policy: Policy,
+    *arrays: Array,
 ) -> list[Array]:
     length, given = steps[0].family.length, dict(zip(region.invars, arrays, strict=True))
     taped = {x.equation for each in work if isinstance(each, Compiled) for x in each.sinks}
@@ -125,7 +133,7 @@ def _run(
                 operands = [values.part(*x) for x in _fed(each)]
                 totals[each.equation] = _add(now, each, totals[each.equation], operands)
             else:
-                values.run_step(each)
+                values.run_step(each, policy)
         pairs = zip(carry[0], kept, strict=True)
         stacks = [now.write(x, values.part(v, places[v]), places[v] or 0) for x, v in pairs]
         return (stacks, [*totals.values()]), None
@@ -156,12 +164,16 @@ class _Values:
             self._known[id(atom), axis] = self._block.read(self._whole(atom), axis)
         return self._known[id(atom), axis]
 
-    def run_step(self, step: Step) -> None:
+    def run_step(self, step: Step, policy: Policy) -> None:
         equation, axis, source = step.equation, step.cut.result or 0, step.equation.source_info
         rows = shape_of(equation.outvars[0])[axis] // self._block.length * self._block.size
         operands = list(map(self.part, equation.invars, step.cut.operands))
         with user_context(source.traceback, name_stack=source.name_stack), equation.ctx.manager:
-            made = _bind(equation, operands, axes.resized(equation, step.cut, rows))
+            if _is_for_kernel(step, policy):
+                options = {key: equation.params[key] for key in ("mode", "fill_value")}
+                made = pieces.looked_up(*operands, **options)
+            else:
+                made = _bind(equation, operands, axes.resized(equation, step.cut, rows))
         results = made if equation.primitive.multiple_results else [made]
         self._known.update(
             ((id(x), axis), y) for x, y in zip(equation.outvars, results, strict=True)
@@ -175,6 +187,18 @@ class _Values:
             ((id(x), axis), y) for (x, axis), y in zip(tape.written, rows, strict=True)
         )
         totals.update((sink, [total]) for sink, total in zip(sinks, sums, strict=True))
+
+
+def _is_for_kernel(step: Step, policy: Policy) -> bool:
+    """Whether it gathers whole rows, and wide ones, from all of a table."""
+    equation = step.equation
+    if equation.primitive is not lax.gather_p or step.cut.operands[0] is not None:
+        return False
+    table: Atom = equation.invars[0]
+    found = forms.index_of(equation, equation.outvars[0])
+    plain = found and found.axis == 0 and found.table == shape_of(table)
+    width = math.prod(shape_of(table)[1:])
+    return bool(plain and table.aval.dtype in forms.TAKEN and copies_rows_in_kernel(width, policy))
 
 
 def _fed(sink: Step) -> list[Part]:

@@ -95,7 +95,7 @@ class Families:
 
     def _of_edges(self, short: int) -> dict[Axis, Family]:
         counts: dict[Axis, int] = defaultdict(int)
-        nodes = set()
+        nodes, listed = set[Axis](), set[Axis]()
         for equation, cuts in self.cuts.items():
             for cut in axes.edge_axes(equation, cuts):
                 ids = axes.ids_of(equation)
@@ -104,8 +104,11 @@ class Families:
                 counts[root] = max(counts[root], count)
                 for table, axis in axes.indexed(equation):
                     if repeats_rows(count, shape_of(table)[axis]):
-                        nodes.add(self._root((id(table), axis)))
-        # Nodes may be gathered from their kinds and summed into graphs, and yet are no edges.
+                        own = self._root((id(table), axis))
+                        (listed if own == root else nodes).add(own)
+        # Nodes may be gathered from their kinds and summed into graphs, and yet are no edges,
+        # unless each has a list of its neighbours.
+        nodes -= listed
         chosen = (root for root in counts if root not in nodes and self._sizes[root] > short)
         return {root: Family(root, self._sizes[root], counts[root]) for root in chosen}
 

@@ -22,7 +22,7 @@ from jsegment._backends.xla_scatter import align
 from jsegment._dtypes import accumulator
 from jsegment._ops.gather import Gathered
 from jsegment._ops.verbatim import bounded, reduction
-from jsegment._primitive.edges import Edges
+from jsegment._primitive.edges import Edges, Terms
 from jsegment._programs.jaxprs import Shape
 from jsegment._programs.policy import copies_table
 from jsegment._pytree import pytree, static
@@ -186,6 +186,14 @@ def scattered(to: Index, rows: Rows | None, factor: Array | None, *, axis: int, 
 
     table, index = (rows.table, rows.index.at(axis)) if rows else (None, None)
     return _each(axis, one, to.at(axis), table, index, factor)
+
+
+def looked_up(table: Array, indices: Array, *, mode: GatherScatterMode, fill_value: Any) -> Array:
+    """A gather of whole rows, on a kernel."""
+    fills = mode is GatherScatterMode.FILL_OR_DROP
+    edges = Edges(narrow(indices).ravel(), len(table), clamped=() if fills else ("ids",))
+    rows = edges.map(table.dtype, Terms(segments=table), fill_value if fills else None)
+    return rows.reshape(*indices.shape[:-1], *table.shape[1:])
 
 
 def summed(to: Index, rows: Array, *, axis: int) -> Array:

@@ -34,6 +34,9 @@ _FEWEST_GROUPS, _NARROWEST_DENSE = 2, 2
 _NARROWEST_FOR_CSR = 40  # jaxlib has a kernel of its own for `BCSR`, which needs no row ids.
 # XLA's fused gather and scatter keeps up on rows under this width, in segments under this length.
 _FUSED_WIDTH, _FUSED_RUN = 4, 16
+# In a block, XLA waits for each row that it gathers. A kernel prefetches, and is ahead from this
+# width.
+_NARROWEST_COPIED_ROW = 32
 # A table is copied to give it a row of fills, up to so many elements for each edge.
 _COPIED_PER_EDGE = 4
 
@@ -78,7 +81,7 @@ class Policy(NamedTuple):
     block_size: int | None
     widths: Widths
     price: int
-    tapes: bool
+    kernels_in_loops: bool  # Tapes and gathers.
 
 
 class Load(NamedTuple):
@@ -106,7 +109,7 @@ def choose_policy(
         block_size=limits.block_size,
         widths=Widths(_NARROW_ROW, SHORT) if for_speed else widths_to_repeat(limits),
         price=price(limit),
-        tapes=on_cpu and no_kernels is None and platform.devices == 1,
+        kernels_in_loops=on_cpu and no_kernels is None and platform.devices == 1,
     )
 
 
@@ -222,6 +225,10 @@ def opens_sparse_product(entries: int, width: int, csr: bool = False) -> bool:
 def fuses_gather(width: int, edges: int, segments: int) -> bool:
     """Whether a kernel is ahead of XLA's own fusion of a gather and a scatter."""
     return width >= _FUSED_WIDTH or edges >= _FUSED_RUN * segments
+
+
+def copies_rows_in_kernel(width: int, policy: Policy) -> bool:
+    return policy.kernels_in_loops and width >= _NARROWEST_COPIED_ROW
 
 
 def copies_table(elements: int, edges: int) -> bool:

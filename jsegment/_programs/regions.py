@@ -44,7 +44,7 @@ def in_blocks(jaxpr: Jaxpr, policy: Policy) -> tuple[Jaxpr, list[Region]]:
     for region in regions:
         work[region.wave].append(region)
     splicer, made = jaxprs.Splicer({}), set[Var]()
-    loops = blocks.Loops(splicer, opened, constants)
+    loops = blocks.Loops(splicer, opened, constants, policy)
     for item in itertools.chain.from_iterable(work[wave] for wave in sorted(work)):
         if not isinstance(item, Region):
             splicer.add(item)
@@ -94,7 +94,7 @@ def _regions(
         wanted = [*own, *(x for step in ends for x in step.lazy)]
         repeated = {equation for equation, when in first.items() if when < wave}
         most = [*ancestors(found, wanted, known), *ends]
-        taped = policy.tapes and bool(repeated) and has_tape(most, constants)
+        taped = policy.kernels_in_loops and bool(repeated) and has_tape(most, constants)
         price = max(policy.price, TAPE_PRICE) if taped else policy.price
         more = worth_keeping(found, wanted, known, repeated, price, before=wave)
         kept |= dict.fromkeys(sorted(more, key=lambda x: _place(found, order, x)), "a later region")
@@ -106,7 +106,7 @@ def _regions(
             results = {x: kept[x] for x in own if found.lazy[x].family == family}
             load = _load(found, members, results, peak)
             work: list[Step | Fused] = [*members]
-            if policy.tapes and load.held:
+            if policy.kernels_in_loops and load.held:
                 work = fuse(members, results, constants)
             block = block_length(load, policy)
             if any(isinstance(each, Fused) for each in work):

@@ -33,7 +33,7 @@ class PassedOver(enum.Enum):
     """Why a scatter is left as it was, and what its author can do."""
 
     platform = "there is no kernel for it"
-    kind = "it is not a sum, a max or a min. For a product, call jsegment.ops.segment_prod"
+    kind = "it is not a sum, a max or a min. If it is a product, call jsegment.ops.segment_prod"
     types = (
         "an array is empty, explicitly sharded or of a symbolic size. Use shard_map or fixed sizes"
     )

@@ -66,6 +66,7 @@ _SHARES = [
 def test_a_random_program(seed, monkeypatch):
     monkeypatch.setattr(policy, "_BLOCK_ELEMENTS", 1100)
     monkeypatch.setattr(policy, "_PRICE", [1, 8, 128][seed % 3])
+    monkeypatch.setattr(policy, "_NARROWEST_COPIED_ROW", 8 if seed % 9 < 5 else 32)
     if as_on_a_gpu := seed % 5 == 0:
         monkeypatch.setattr(rewriting, "why_no_kernels", lambda platform: "it is a test")
     if on_a_tape := seed % 4 == 3 and not as_on_a_gpu:

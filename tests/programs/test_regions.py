@@ -103,6 +103,57 @@ def test_the_gradients_in_blocks(name):
         jax.tree.map(assert_close, jax.jit(step)(*arrays), expected)
 
 
+def _listed(combine):
+    """Two layers on a dense neighbour list, whose rows belong to the nodes."""
+
+    def model(w, x, neighbours):
+        for _ in range(2):
+            x = x + combine(message(w, x[neighbours] - x[:, None]))
+        return x
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda rows: rows.mean(1),
+        lambda rows: rows.max(1),
+        lambda rows: (jax.nn.softmax(rows.sum(2), 1)[..., None] * rows).sum(1) - rows.mean((0, 1)),
+    ],
+    ids=["mean", "max", "attention"],
+)
+def test_dense_neighbour_lists(combine):
+    w, x, *_ = shapes(nodes=EDGES // 32)
+    large = w, x, jax.ShapeDtypeStruct((EDGES // 32, 32), np.int32)
+    for step in steps(_listed(combine))[1:]:
+        assert temporary_bytes(step, *large) < ROWS_BYTES
+
+    arrays = normal(8, 8) / 8, normal(201, 8), (np.arange(201)[:, None] + [1, 7, 30, 99]) % 201
+    plain, _, ours = steps(_listed(combine), max_edge_bytes=0)
+    assert "blocks: it holds" in str(explain(ours, *arrays))
+    jax.tree.map(assert_close, jax.jit(ours)(*arrays), jax.jit(plain)(*arrays))
+
+
+@pytest.mark.parametrize(
+    ("width", "options"),
+    [
+        (31, {}),
+        (32, {}),
+        (32, {"mode": "clip", "wrap_negative_indices": False}),
+        (32, {"mode": "fill", "fill_value": 0.5}),
+    ],
+)
+def test_a_kernel_gathers_the_wide_rows_of_a_block(width, options):
+    def model(w, x, ids):
+        return message(w, x.at[ids].get(**options))
+
+    arrays = normal(width, width), normal(9, width), random_ids(4000, 30) - 15
+    ours = accelerate(model, max_edge_bytes=ROWS_BYTES // 200)
+    assert ("stablehlo.gather" in lowered(ours, *arrays)) == (width < 32)
+    assert_close(jax.jit(ours)(*arrays), jax.jit(model)(*arrays))
+
+
 @pytest.mark.parametrize(
     ("edges", "nodes", "width"), [(200, 200, 8), (200, 9, 200), (200, 200, 200)]
 )
@@ -190,7 +241,8 @@ def test_explain_names_regions_products_and_lines():
         return jax.ops.segment_sum(jnp.sin(rows), receivers, len(x))
 
     first = model.__code__.co_firstlineno
-    moved, region, last = explain(accelerate(model), *shapes())
+    moved, region, gather, last = explain(accelerate(model), *shapes())
+    assert gather.plan == "map"
     assert (moved.source, moved.runs_on) == (f"test_regions.py:{first + 1}", "the nodes")
     assert "131,072 edges, ended by fft" in region.work
     before, after = map(float, re.findall(r"([\d.]+) MB", region.reason)[::-1])
