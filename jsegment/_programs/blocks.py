@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.source_info_util import user_context
 
+from jsegment._backends.xla import as_stored
 from jsegment._backends.xla_scatter import identity
 from jsegment._dtypes import accumulator, is_inexact
 from jsegment._primitive import winners
@@ -119,13 +120,14 @@ def _run(
     places = {x: step.cut.result for step in steps for x in step.equation.outvars}
     results: list[Atom] = region.outvars
     kept = [x for x in results if places[x] is not None]
+    rounded = _before_ties(steps)
 
     def whole(atom: Atom) -> Array:
         return atom.val if isinstance(atom, Literal) else given[atom]
 
     def add_block(carry: tuple[list[Array], Totals], fresh: Array) -> tuple[Any, None]:
         now = Block(lax.min(fresh, np.int32(length - size)), fresh, size, length)
-        values, totals = _Values(now, whole), dict(zip(sinks, carry[1], strict=True))
+        values, totals = _Values(now, whole, rounded), dict(zip(sinks, carry[1], strict=True))
         for each in work:
             if isinstance(each, Compiled):
                 values.run_tape(each, totals)
@@ -155,8 +157,8 @@ def _run(
 class _Values:
     """Those of one block."""
 
-    def __init__(self, block: Block, whole: Callable[[Atom], Array]) -> None:
-        self._block, self._whole = block, whole
+    def __init__(self, block: Block, whole: Callable[[Atom], Array], rounded: set[Var]) -> None:
+        self._block, self._whole, self._rounded = block, whole, rounded
         self._known: dict[tuple[int, int | None], Array] = {}
 
     def part(self, atom: Atom, axis: int | None) -> Array:
@@ -175,9 +177,8 @@ class _Values:
             else:
                 made = _bind(equation, operands, axes.resized(equation, step.cut, rows))
         results = made if equation.primitive.multiple_results else [made]
-        self._known.update(
-            ((id(x), axis), y) for x, y in zip(equation.outvars, results, strict=True)
-        )
+        for x, y in zip(equation.outvars, results, strict=True):
+            self._known[id(x), axis] = as_stored(y) if x in self._rounded else y
 
     def run_tape(self, tape: Compiled, totals: dict[JaxprEqn, list[Array]]) -> None:
         size, sinks = self._block.size, [step.equation for step in tape.sinks]
@@ -187,6 +188,24 @@ class _Values:
             ((id(x), axis), y) for (x, axis), y in zip(tape.written, rows, strict=True)
         )
         totals.update((sink, [total]) for sink, total in zip(sinks, sums, strict=True))
+
+
+def _before_ties(steps: list[Step]) -> set[Var]:
+    """The arithmetic behind what a gradient compares with its own max or min.
+
+    XLA computes it anew for each use, and all must round alike.
+    """
+
+    def read_by(*names: str) -> set[Var]:
+        return {x for step in steps if step.equation.primitive.name in names for x in step.lazy}
+
+    wanted, found = read_by("eq") & read_by("max", "min", "reduce_max", "reduce_min"), set[Var]()
+    for step in reversed(steps):
+        name, results = step.equation.primitive.name, step.equation.outvars
+        if name != "dot_general" and not wanted.isdisjoint(results):
+            wanted.update(step.lazy)
+            found.update(results if name in axes.ELEMENTWISE else ())
+    return found
 
 
 def _is_for_kernel(step: Step, policy: Policy) -> bool:

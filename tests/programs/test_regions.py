@@ -135,6 +135,19 @@ def test_dense_neighbour_lists(combine):
     jax.tree.map(assert_close, jax.jit(ours)(*arrays), jax.jit(plain)(*arrays))
 
 
+def test_the_gradient_of_a_max_finds_its_row_in_a_block():
+    """XLA would fuse the product into the sum for the comparison, and not for the max."""
+    neighbours = (np.arange(201)[:, None] + [1, 7, 30]) % 201
+
+    def loss(x, edges):
+        return jnp.sin((jnp.sin(x[:, neighbours]) + edges * 0.3535).max(2)).sum()
+
+    gradient, arrays = jax.grad(loss, (0, 1)), (normal(2, 201, 8), normal(201, 3, 8))
+    ours = accelerate(gradient, max_edge_bytes=0)
+    assert "stablehlo.while" in lowered(ours, *arrays)
+    jax.tree.map(assert_close, jax.jit(ours)(*arrays), gradient(*arrays))
+
+
 @pytest.mark.parametrize(
     ("width", "options"),
     [
@@ -241,7 +254,7 @@ def test_explain_names_regions_products_and_lines():
         return jax.ops.segment_sum(jnp.sin(rows), receivers, len(x))
 
     first = model.__code__.co_firstlineno
-    moved, region, gather, last = explain(accelerate(model), *shapes())
+    moved, region, last, gather = explain(accelerate(model), *shapes())
     assert gather.plan == "map"
     assert (moved.source, moved.runs_on) == (f"test_regions.py:{first + 1}", "the nodes")
     assert "131,072 edges, ended by fft" in region.work
