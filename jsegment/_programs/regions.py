@@ -158,7 +158,7 @@ def _load(found: Edgewise, steps: list[Step], kept: dict[Var, str], peak: int) -
         for step in steps
         if step.sinks or step.equation.primitive.name in (*axes.REDUCTIONS, "dot_general")
         for x in variables(step.rows())
-        if x in made and x not in kept and found.is_wide(x, family)
+        if x in made and x not in kept and found.is_wide(x, family) and not _is_view(found, x)
     }
     sinks = [step.equation for step in steps if step.sinks]
     totals = (x for each in sinks if each.primitive.name != "scatter-add" for x in each.outvars)
@@ -169,6 +169,14 @@ def _load(found: Edgewise, steps: list[Step], kept: dict[Var, str], peak: int) -
         held=sum(map(bytes_of, held)),
         peak=peak,
     )
+
+
+def _is_view(found: Edgewise, value: Var) -> bool:
+    """Whether it is only another shape of an array that is held in any case."""
+    step = found.lazy[value]
+    reshapes = step.equation.primitive.name in ("broadcast_in_dim", "reshape", "squeeze")
+    same = reshapes and size_of(step.equation.invars[0]) == size_of(value)
+    return same and all(_is_view(found, x) for x in step.lazy)
 
 
 def _peak(jaxpr: Jaxpr, found: Edgewise) -> int:

@@ -135,6 +135,17 @@ def test_dense_neighbour_lists(combine):
     jax.tree.map(assert_close, jax.jit(ours)(*arrays), jax.jit(plain)(*arrays))
 
 
+def test_rows_that_are_only_reshaped_get_no_loop():
+    def assembled(cells, forces):
+        return jnp.zeros((NODES, WIDTH)).at[cells].add(forces)
+
+    cells = jax.ShapeDtypeStruct((EDGES // 8, 8), np.int32)
+    forces = jax.ShapeDtypeStruct((*cells.shape, WIDTH), np.float32)
+    text = lowered(accelerate(assembled), cells, forces)
+    assert "jsegment_cpu" in text
+    assert "stablehlo.while" not in text
+
+
 def test_the_gradient_of_a_max_finds_its_row_in_a_block():
     """XLA would fuse the product into the sum for the comparison, and not for the max."""
     neighbours = (np.arange(201)[:, None] + [1, 7, 30]) % 201
