@@ -21,18 +21,11 @@ from jsegment._primitive import winners
 from jsegment._primitive.core import varying_alike
 from jsegment._programs import axes, forms, jaxprs, pieces
 from jsegment._programs.constants import Constants
-from jsegment._programs.edgewise import Step
+from jsegment._programs.edgewise import Part, Step
 from jsegment._programs.jaxprs import Atom, shape_of
 from jsegment._programs.policy import TAPE_EDGES, Policy, copies_rows_in_kernel
 from jsegment._programs.tapes.calling import Compiled, compiled
 from jsegment._programs.tapes.fusing import Fused
-
-
-class Part(NamedTuple):
-    """An array that a loop reads or writes: a block of it along an axis, or all of it."""
-
-    atom: Atom
-    axis: int | None
 
 
 class Block(NamedTuple):
@@ -141,7 +134,7 @@ def _run(
         return (stacks, [*totals.values()]), None
 
     def start(sink: JaxprEqn) -> list[Array]:
-        first = whole(sink.invars[0]) if sink.primitive.name == "scatter-add" else None
+        first = whole(sink.invars[0]) if _has_start(sink) else None
         (total, *rest) = _start(sink, first)
         return (
             [total.astype(np.float64).reshape(len(total), -1)] if sink in taped else [total, *rest]
@@ -220,10 +213,14 @@ def _is_for_kernel(step: Step, policy: Policy) -> bool:
     return bool(plain and table.aval.dtype in forms.TAKEN and copies_rows_in_kernel(width, policy))
 
 
+def _has_start(sink: JaxprEqn) -> bool:
+    return sink.primitive.name == "scatter-add"
+
+
 def _fed(sink: Step) -> list[Part]:
     """Its operands, without what a scatter starts from."""
     parts = list(map(Part, sink.equation.invars, sink.cut.operands))
-    return parts[1:] if sink.equation.primitive.name == "scatter-add" else parts
+    return parts[1:] if _has_start(sink.equation) else parts
 
 
 def _full(like: Atom, value: int | np.number, dtype: np.dtype) -> Array:

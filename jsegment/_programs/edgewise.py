@@ -43,6 +43,13 @@ class Family(NamedTuple):
     edges: int  # More than its length, where the ids have several axes.
 
 
+class Part(NamedTuple):
+    """An array that a loop reads or writes: a block of it along an axis, or all of it."""
+
+    atom: Atom
+    axis: int | None
+
+
 class Step(NamedTuple):
     """An equation that can run in a loop over blocks."""
 

@@ -11,7 +11,7 @@ from jsegment._backends import tape
 from jsegment._backends.tape import Access, Port, Tape
 from jsegment._backends.xla import narrow
 from jsegment._programs.constants import Constants
-from jsegment._programs.edgewise import Step
+from jsegment._programs.edgewise import Part, Step
 from jsegment._programs.jaxprs import Atom, Shape, shape_of
 from jsegment._programs.tapes import rules, symbols
 from jsegment._programs.tapes.fusing import Fused
@@ -20,8 +20,6 @@ from jsegment._programs.tapes.scheduling import scheduled
 from jsegment._programs.tapes.simplifying import simplified
 from jsegment._programs.tapes.slots import in_slots
 from jsegment._programs.tapes.symbols import Symbols
-
-Part = tuple[Atom, int | None]  # An array, and its axis of edges if it is cut into blocks.
 
 
 class Source(NamedTuple):
@@ -56,7 +54,7 @@ class Compiled(NamedTuple):
             if port.access is Access.summed:
                 operands[-1:] = jnp.where(is_new[:, None], operands[-1], -1), next(given)
             elif source.rows is not None:
-                array, axis = jnp.asarray(part(*source.rows), self.dtype), source.rows[1]
+                array, axis = jnp.asarray(part(*source.rows), self.dtype), source.rows.axis
                 operands.append(
                     (jnp.moveaxis(array, axis, 0) if axis else array).reshape(-1, port.width)
                 )
@@ -89,7 +87,7 @@ def compiled(fused: Fused, constants: Constants) -> Compiled:
             known = constants.of(atom) if axis is None else None
             access = Access.shared if axis is None else Access.rows
             values[id(atom), axis] = (
-                load(access, Source((atom, axis)), _of_one_edge(atom, axis))
+                load(access, Source(Part(atom, axis)), _of_one_edge(atom, axis))
                 if known is None
                 else symbols.constants(known)
             )
@@ -108,14 +106,14 @@ def compiled(fused: Fused, constants: Constants) -> Compiled:
         if equation.primitive.name == "gather":
             fills = mode is lax.GatherScatterMode.FILL_OR_DROP
             access = Access.or_zero if fills else Access.clamped
-            results = [load(access, Source((first, None), others[0]), shape)]
+            results = [load(access, Source(Part(first, None), others[0]), shape)]
         else:
             operands = list(map(symbols_of, equation.invars, step.cut.operands))
             results = rules.evaluate(graph, equation, shape, operands)
         values.update(((id(x), axis), y) for x, y in zip(equation.outvars, results, strict=True))
 
     axes = {x: step.cut.result for step in fused.steps for x in step.equation.outvars}
-    written = [(x, axes[x]) for x in fused.results]
+    written = [Part(x, axes[x]) for x in fused.results]
     for x, axis in written:
         add_port(Access.written, Source(), graph.plain(values[id(x), axis]))
     for source, row in sums:
