@@ -72,6 +72,9 @@ struct Accumulators {
     }
     const auto add_columns = [&](auto columns) {
       if constexpr (kWeighs<Combine, A>) {
+        if constexpr (!kSpills) {
+          if (terms.weights && !counted) return add_narrow<false, Sum, true>(*this, terms, columns);
+        }
         if (terms.weights) return add_narrow<true, Sum, true>(*this, terms, columns);
       }
       if constexpr (kIsExtreme<Combine>) {
