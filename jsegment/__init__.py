@@ -1,6 +1,7 @@
 """Fast, accurate segment reductions for JAX."""
 
 from jsegment import ops
+from jsegment._backends.loading import load_kernels
 from jsegment._frontend.segments import Segments
 from jsegment._ops.attention import gather_dot, segment_attention
 from jsegment._ops.gather import gather_reduce
@@ -24,9 +25,9 @@ from jsegment._ops.reductions import (
 from jsegment._ops.rows import segment_count, segment_cumsum, segment_gather
 from jsegment._ops.selection import segment_from_dense, segment_to_dense, segment_top_k
 from jsegment._ops.softmax import segment_log_softmax, segment_logsumexp, segment_softmax
-from jsegment._programs.accelerate import accelerate
-from jsegment._programs.explain import explain
-from jsegment._programs.layers import edge_map, edge_reduce
+from jsegment._programs.api.accelerate import accelerate
+from jsegment._programs.api.explain import explain
+from jsegment._programs.api.layers import edge_map, edge_reduce
 
 __version__ = "0.1.0"
 
@@ -38,6 +39,7 @@ __all__ = [
     "explain",
     "gather_dot",
     "gather_reduce",
+    "load_kernels",
     "ops",
     "segment_argmax",
     "segment_argmin",

@@ -8,13 +8,16 @@ Effects stay outside of calls, and so do loops, whose bodies become calls.
 import contextlib
 import functools
 import itertools
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import jax
 from jax import Array
+from jax.experimental import checkify
 from jax.extend.core import (
     ClosedJaxpr,
     Jaxpr,
@@ -23,6 +26,7 @@ from jax.extend.core import (
     Primitive,
     jaxprs_in_params,
     new_jaxpr_eqn,
+    primitives,
 )
 from jax.extend.source_info_util import new_name_stack
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -38,8 +42,27 @@ _INDEXING = frozenset(
     {"gather", *jaxprs.SCATTER_PRIMITIVES, *jaxprs.OWN_PRIMITIVES, *spellings.PRIMITIVES}
 )
 
-primitive = Primitive("jsegment_call")
+
+class _Call(Primitive):
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        if not params["limits"].wants_blocks and _has_automatic_checks(sys._getframe(1)):
+            raise TypeError(
+                "checkify's automatic checks cannot see into accelerate, and would pass whatever "
+                "happened there. Write accelerate(checkify(fn, errors)), or use only user_checks."
+            )
+        return super().bind(*operands, **params)
+
+
+def _has_automatic_checks(caller: FrameType) -> bool:
+    """checkify binds a primitive that it does not know, and has no public way to add a rule."""
+    if caller.f_code.co_name != "default_checkify_rule" or caller.f_back is None:
+        return False
+    return not caller.f_back.f_locals["enabled_errors"] <= checkify.user_checks
+
+
+primitive = _Call("jsegment_call")
 primitive.multiple_results = True
+_PLAIN_CALL = getattr(primitives, "eval_jaxpr_p", None) or primitives.closed_call_p
 # The parameters that hold bodies. Those of the custom rules are only the values.
 BODIES = {name: (key,) for name, key in jaxprs.DIFFERENTIATED_GROUPS.items()} | {
     "scan": ("jaxpr",),
@@ -285,6 +308,20 @@ def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]
     )
 
 
+def _apply_policy(policy: Any, unknown: Any, present: Any, equation: JaxprEqn) -> tuple[Any, ...]:
+    """A checkpoint's policy chooses among the equations inside, as it does for JAX's own calls."""
+    body = ClosedJaxpr(equation.params["program"], ())
+    plain = equation.replace(primitive=_PLAIN_CALL, params={"call_jaxpr": body})
+    rule = partial_eval.partial_eval_jaxpr_custom_rules[_PLAIN_CALL]
+    first, second, *others = rule(policy, unknown, present, plain)
+
+    def as_call(half: JaxprEqn) -> JaxprEqn:
+        program = jaxprs.open_jaxpr(half.params["call_jaxpr"])
+        return half.replace(primitive=primitive, params=equation.params | {"program": program})
+
+    return as_call(first), as_call(second), *others
+
+
 def _lower(
     name: str, ctx: mlir.LoweringRuleContext, *values: Any, program: Jaxpr, limits: Limits
 ) -> Any:
@@ -299,6 +336,7 @@ ad.primitive_jvps[primitive] = _jvp
 ad.primitive_transposes[primitive] = _transpose
 batching.fancy_primitive_batchers[primitive] = _batch
 partial_eval.dce_rules[primitive] = _prune
+partial_eval.partial_eval_jaxpr_custom_rules[primitive] = _apply_policy
 mlir.register_lowering(primitive, functools.partial(_lower, "another platform"))
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(primitive, functools.partial(_lower, _platform), _platform)

@@ -112,6 +112,10 @@ def program(
     )
 
 
+def open_jaxpr(body: Any) -> Jaxpr:
+    return getattr(body, "jaxpr", body)
+
+
 def free(equations: Sequence[JaxprEqn], outputs: Iterable[Atom] = ()) -> list[Atom]:
     """The variables that are read but not made, in the order of their first use."""
     made = {x for equation in equations for x in equation.outvars}

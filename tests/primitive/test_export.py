@@ -9,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
+from jax.experimental.serialize_executable import serialize
 
 import jsegment
 from jsegment import Segments
+from jsegment._backends import cpu
 from tests.support import (
     FAMILY,
     KERNELS,
     NAMES,
     assert_close,
+    coupled,
     lowered,
     normal,
     random_ids,
@@ -90,7 +93,7 @@ def custom_calls(text):
 def test_every_function_exports_with_no_custom_call():
     module = exported(everything, ROWS, copies)
     names = jax.tree.unflatten(module.out_tree, module.out_avals).keys()
-    assert {name for name in jsegment.__all__ if name != "explain"} <= names
+    assert {*jsegment.__all__} - {"explain", "load_kernels"} <= names
     assert module.platforms == tuple(PLATFORMS)
     assert not custom_calls(module.mlir_module())
 
@@ -215,3 +218,30 @@ def test_a_second_process_finds_the_kernels_program_in_the_persistent_cache(tmp_
     assert (first[0], second[0]) == ([0, 1], [1, 0])
     assert first[1] == second[1]
     assert np.any(first[1])
+
+
+_LOAD_AN_EXECUTABLE = """
+import pickle, sys, jax, jsegment, numpy as np
+from jax.experimental.serialize_executable import deserialize_and_load
+jsegment.load_kernels()
+jsegment.load_kernels()
+with open(sys.argv[1], "rb") as file:
+    saved, arrays = pickle.load(file)
+step = deserialize_and_load(*saved, backend="cpu", execution_devices=jax.devices("cpu")[:1])
+print(*np.asarray(step(*arrays)))
+"""
+
+
+@KERNELS
+@pytest.mark.usefixtures("on_cpu")
+def test_a_serialized_executable_runs_in_a_new_process(tmp_path):
+    def step(x, directions, senders, receivers):
+        rows = jsegment.accelerate(coupled)(x, directions, senders, receivers)
+        return jsegment.unsorted_segment_max(rows.ravel(), jnp.arange(rows.size) % 3, 3)
+
+    arrays = normal(50, 32, 3), normal(1500, 3), *random_ids((2, 1500), 50)
+    compiled = jax.jit(step).lower(*arrays).compile()
+    assert {cpu.TARGET, cpu.TAPE_TARGET} <= {*re.findall(r"jsegment_cpu\w*", compiled.as_text())}
+    (tmp_path / "step").write_bytes(pickle.dumps((serialize(compiled), arrays)))
+    printed = run_python("-c", _LOAD_AN_EXECUTABLE, tmp_path / "step")
+    np.testing.assert_array_equal(np.float32(printed.split()), compiled(*arrays))

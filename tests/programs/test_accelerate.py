@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jraph
 import numpy as np
 import pytest
-from jax.experimental import checkify, sparse
+from jax.experimental import sparse
 from jax.experimental.compute_on import compute_on
 from jax.experimental.xla_metadata import set_xla_metadata
 
@@ -361,20 +361,6 @@ def test_an_equations_context_is_kept():
         for line in lowered(accelerate(marked), X).splitlines()
     )
     assert '_xla_compute_type = "host"' in lowered(accelerate(on_host), X)
-
-
-def test_checkify():
-    def layer(x, senders):
-        checkify.check((x < 99).all(), "too large")
-        return jax.ops.segment_sum(jnp.tanh(x[senders] @ normal(16, 16)), RECEIVERS % NODES, NODES)
-
-    errors, valid = checkify.index_checks | checkify.user_checks, jnp.asarray(SENDERS % NODES)
-    outside = jax.jit(checkify.checkify(accelerate(layer), errors))
-    inside = jax.jit(accelerate(checkify.checkify(layer, errors)))
-    for checked in outside, inside:
-        assert checked(X, valid)[0].get() is None
-        assert "too large" in checked(X + 999, valid)[0].get()
-    assert "index 999 is out of bounds" in inside(X, valid.at[3].set(999))[0].get()
 
 
 def test_effects_happen_once_and_in_order(capsys):

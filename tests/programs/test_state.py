@@ -1,12 +1,16 @@
 """What a function does to its arguments, and to the state of Flax, Equinox and Haiku."""
 
 import dataclasses
+import types
 
 import chex
 import equinox
+import flax
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import optax
 import pytest
 from flax import linen
@@ -126,8 +130,10 @@ class Layer(linen.Module):
         return (accelerate(layer) if self.way == "accelerate" else layer)(x)
 
 
-@pytest.mark.parametrize("way", ["accelerate", "edge_reduce"])
-def test_inside_a_linen_module(way):
+@pytest.mark.parametrize(
+    ("way", "frozen"), [("accelerate", False), ("accelerate", True), ("edge_reduce", False)]
+)
+def test_inside_a_linen_module(way, frozen):
     def run(layer):
         key = jax.random.key(0)
         variables = layer.init(key, jnp.asarray(X))
@@ -138,13 +144,12 @@ def test_inside_a_linen_module(way):
 
         return variables, jax.value_and_grad(loss, has_aux=True)(variables)
 
-    results = (jax.jit(run, static_argnums=0)(Layer(each)) for each in (way, "plain"))
+    with flax.config.temp_flip_flag("return_frozendict", frozen):
+        results = [jax.jit(run, static_argnums=0)(Layer(each)) for each in (way, "plain")]
     chex.assert_trees_all_close(*results, rtol=1e-4, atol=1e-5)
 
 
 def test_inside_a_haiku_module():
-    hk = pytest.importorskip("haiku")
-
     def layer(x):
         return hk.dropout(hk.next_rng_key(), 0.5, pooled(hk.Linear(16)(x[SENDERS])))
 
@@ -206,3 +211,69 @@ def test_a_change_to_another_object_is_refused(is_pytree):
     with pytest.raises(TypeError, match="fn changed the Record that it was given"):
         accelerate(layer)(X, record)
     assert record.total == 0
+
+
+def test_a_linen_layer_from_setup_is_used_inside_and_after():
+    class Tied(linen.Module):
+        wrap: object
+
+        def setup(self):
+            self.embed = linen.Embed(len(X), 16)
+
+        def hidden(self, ids):
+            return pooled(self.embed(ids))
+
+        def __call__(self, ids):
+            return self.embed.attend(self.wrap(self.hidden)(ids))
+
+    def run(wrap):
+        variables = Tied(wrap).init(jax.random.key(0), SENDERS)
+        return variables, jax.jit(Tied(wrap).apply)(variables, SENDERS)
+
+    alike(run)
+
+
+def test_a_bound_linen_module_may_be_read_and_not_changed():
+    layer, x = Layer("plain"), jnp.asarray(X)
+    variables = jax.jit(layer.init)(jax.random.key(0), x)
+    bound = layer.bind(variables, rngs={"dropout": jax.random.key(1)}, mutable="batch_stats")
+    with pytest.raises(TypeError, match=r"fn changed the Layer .* wrap its apply"):
+        accelerate(bound)(x)
+    chex.assert_trees_all_equal(bound.variables, variables)
+    dense = linen.Dense(16, use_bias=False).bind({"params": variables["params"]["Dense_0"]})
+    alike(lambda wrap: wrap(lambda dense, x: pooled(dense(x[SENDERS])))(dense, x))
+
+
+def test_a_tracer_deep_inside_an_argument_is_refused():
+    def layer(x, log):
+        log.calls += 1
+        log.parts[0]["values"].append(pooled(x[SENDERS]) if log.calls > 1 else "first")
+
+    log = types.SimpleNamespace(calls=0, parts=({"values": []},))
+    accelerate(layer)(X, log)
+    with pytest.raises(TypeError, match="fn changed the SimpleNamespace"):
+        accelerate(layer)(X, log)
+    assert (log.calls, log.parts) == (1, ({"values": ["first"]},))
+
+
+def test_a_dict_that_is_given_twice():
+    def layer(a, b):
+        a["x"] += 1
+        b["x"] *= 2
+
+    record = {"x": jnp.ones(2)}
+    with pytest.raises(TypeError, match="given twice"):
+        accelerate(layer)(record, record)
+    assert accelerate(lambda a, b: a["x"] + b["x"])(record, record).tolist() == [2, 2]
+
+
+def test_a_numpyro_model_is_refused_and_its_parts_are_not():
+    def model(wrap):
+        scale = numpyro.sample("scale", numpyro.distributions.HalfNormal(1.0))
+        mean = wrap(lambda scale: pooled(scale * X[SENDERS]))(scale)
+        numpyro.sample("y", numpyro.distributions.Normal(mean, scale), obs=X)
+
+    sampler = numpyro.infer.NUTS(accelerate(model))
+    with pytest.raises(TypeError, match=r"NumPyro model.* Wrap the function"):
+        sampler.init(jax.random.key(0), 1, model_args=(lambda f: f,), model_kwargs={})
+    alike(lambda wrap: numpyro.infer.util.log_density(model, (wrap,), {}, {"scale": 2.0})[0])

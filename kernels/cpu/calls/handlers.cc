@@ -2,6 +2,7 @@
 #include "cpu/calls/run.h"
 #include "cpu/calls/xla_pool.h"
 #include "cpu/ops/matmul.h"
+#include "cpu/vectors/memory.h"
 
 namespace jsegment {
 namespace {
@@ -98,6 +99,8 @@ JSEGMENT_EXPORT int64_t jsegment_layout_version() { return jsegment::kLayoutVers
 
 // The largest pool that a kernel has been offered. XLA has no other way to tell the tests.
 JSEGMENT_EXPORT int64_t jsegment_most_threads() { return jsegment::most_threads; }
+
+JSEGMENT_EXPORT int jsegment_poisons_scratch() { return jsegment::poisons_scratch; }
 
 JSEGMENT_EXPORT int64_t jsegment_routes_that_ran() { return jsegment::take_routes_that_ran(); }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
+#include <cstring>
 #include <new>
 
 #ifdef __linux__
@@ -27,6 +29,11 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int6
 #endif
 }
 
+// The tests set this, since no sanitizer that can run beside XLA sees a read of memory that was
+// never written. The byte makes a huge float, a negative id, and a count that is about to carry.
+inline const bool poisons_scratch = std::getenv("JSEGMENT_POISON_SCRATCH");
+constexpr int kPoison = 0xfe;
+
 // An uninitialised array on a cache-line boundary. Pages that are never touched cost nothing, and
 // a small array needs no allocation.
 template <class T>
@@ -34,7 +41,9 @@ class Scratch {
  public:
   explicit Scratch(int64_t size)
       : block_(size * sizeof(T) > sizeof small_ ? ::operator new(size * sizeof(T) + kCacheLine)
-                                                : nullptr) {}
+                                                : nullptr) {
+    if (poisons_scratch) std::memset(static_cast<void*>(get()), kPoison, size * sizeof(T));
+  }
   ~Scratch() { ::operator delete(block_); }
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;

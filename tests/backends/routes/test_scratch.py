@@ -1,23 +1,22 @@
-"""No result depends on what scratch memory held before."""
+"""No result depends on what scratch memory held before. conftest.py has it filled with a poison."""
 
+import numpy as np
 import pytest
 
-from tests.support import KERNELS, run_python
+import jsegment
+from jsegment._backends import cpu, native
+from tests.backends.routes.forcing import MARKS, NATIVE
 
-# With fewer segments, their counts would be on the stack.
-_WEIGHTED_SUM = """
-import jax, jsegment, numpy as np
-jax.config.update("jax_enable_x64", True)
-ids, table, weights = np.arange(9) % 3, np.ones((3, 6)), np.full(9, 2.0)
-with jax.default_device(jax.devices("cpu")[0]):
-    sums = jsegment.gather_reduce(table, ids, ids, 3000, weights=weights, implementation="native")
-print(sums.dtype, np.unique(sums[:3]))
-"""
+pytestmark = MARKS
 
 
-@KERNELS
-@pytest.mark.once
+def test_the_suite_runs_on_poisoned_memory():
+    assert native.load_library(f"cpu_{cpu.load()}").jsegment_poisons_scratch()
+
+
+@pytest.mark.usefixtures("x64")
 def test_a_weighted_float64_sum_reads_no_counts():
-    """Under these settings, glibc fills what it hands out with a count that is about to carry."""
-    settings = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.perturb=1"}
-    assert run_python("-c", _WEIGHTED_SUM, **settings).split() == ["float64", "[6.]"]
+    ids, table, weights = np.arange(9) % 3, np.ones((3, 6)), np.full(9, 2.0)
+    sums = jsegment.gather_reduce(table, ids, ids, 3000, weights=weights, **NATIVE)
+    assert sums.dtype == np.float64
+    assert np.unique(sums[:3]).tolist() == [6]

@@ -15,8 +15,8 @@ from jsegment._frontend.ids import checked, static_size
 from jsegment._frontend.options import Implementation, Options, Validate, one_of
 from jsegment._frontend.segments import Segments, read_ends
 from jsegment._ops.gather import REDUCTIONS
-from jsegment._programs import messages
-from jsegment._programs.messages import Ending, Inputs, Message, PyTree
+from jsegment._programs.api import messages
+from jsegment._programs.api.messages import Ending, Inputs, Message, PyTree
 from jsegment._programs.policy import Limits
 
 

@@ -20,13 +20,13 @@ from jsegment._primitive import matrices, pairs
 from jsegment._primitive.core import primitive
 from jsegment._primitive.lowering import REWRITES
 from jsegment._programs import call, jaxprs, spellings
+from jsegment._programs.api.tracing import trace
 from jsegment._programs.jaxprs import Atom
 from jsegment._programs.policy import Policy
 from jsegment._programs.regions import Region
 from jsegment._programs.rewriting import rewritten
 from jsegment._programs.rules import PassedOver
 from jsegment._programs.tapes.fusing import Fused
-from jsegment._programs.tracing import trace
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
 

@@ -20,9 +20,10 @@ from jsegment._frontend.arrays import fill_as, values
 from jsegment._ops.descriptions import Reduction
 from jsegment._primitive import collectives, winners
 from jsegment._primitive.edges import Edges, Terms
-from jsegment._programs import call, frameworks, jaxprs
+from jsegment._programs import call, jaxprs
+from jsegment._programs.api import frameworks
+from jsegment._programs.api.tracing import trace
 from jsegment._programs.policy import Limits, is_large
-from jsegment._programs.tracing import trace
 
 PyTree = Any  # JAX has no type for one.
 Message = Callable[[PyTree, PyTree, PyTree], PyTree]

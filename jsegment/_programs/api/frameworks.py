@@ -9,7 +9,9 @@ import jax
 
 
 def only_initialises() -> bool:
-    """Haiku keeps the parameters that it makes where nothing can fetch them from a trace."""
+    """Haiku and linen keep the parameters that they make where nothing can fetch them from a trace."""
+    if (scope := _linen_scope()) and scope.get_flag("initializing"):
+        return True
     with contextlib.suppress(KeyError, ValueError):  # It is not imported, or not running.
         return bool(sys.modules["haiku"].running_init())
     return False
@@ -40,6 +42,12 @@ class State:
 
     def is_object(self, leaf: object) -> bool:
         return self.nnx is not None and isinstance(leaf, self.nnx.Pytree | self.nnx.Variable)
+
+    def carries(self, part: object) -> bool:
+        """Whether its changes are kept: an NNX object, or a part of the running linen module."""
+        root = getattr(_linen_scope(), "root", None)
+        scope = getattr(part, "__dict__", {}).get("scope", part)
+        return self.is_object(part) or (type(scope) is type(root) and root and scope.root is root)
 
     def enter(self, leaves: list[object]) -> Any:
         return self.nnx.to_tree(leaves, ctxtag=self) if self.nnx else leaves
@@ -87,11 +95,23 @@ def _identical(a: tuple[list[object], object], b: tuple[list[object], object]) -
     return a[1] == b[1] and all(x is y for x, y in zip(a[0], b[0], strict=True))
 
 
-def _linen_variables() -> Iterator[tuple[dict[str, Any], str, Any]]:
-    """What the running linen module may write, each with the dict that holds it."""
+def recorders() -> list[object]:
+    """NumPyro's handlers, which record a model's values though they are not its arguments."""
+    return list(getattr(sys.modules.get("numpyro.primitives"), "_PYRO_STACK", ()))
+
+
+def _linen_scope() -> Any:
     linen = sys.modules.get("flax.linen.module")
     module = linen and linen._context.module_stack[-1]
-    pending = [module.scope.root.mutable_variables()] if module and module.scope else []
+    return module and module.scope
+
+
+def _linen_variables() -> Iterator[tuple[dict[str, Any], str, Any]]:
+    """What the running linen module may write, each with the dict that holds it."""
+    scope, pending = _linen_scope(), []
+    if scope:  # Its public accessors may give frozen copies.
+        collections = scope.root._variables.items()
+        pending = [held for name, held in collections if scope.is_mutable_collection(name)]
     while pending:
         held = pending.pop()
         pending += [value for value in held.values() if isinstance(value, dict)]

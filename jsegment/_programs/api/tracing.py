@@ -11,7 +11,8 @@ from jax.extend.core import ClosedJaxpr
 
 from jsegment._dtypes import is_number
 from jsegment._frontend.arrays import as_array
-from jsegment._programs import frameworks, jaxprs
+from jsegment._programs import jaxprs
+from jsegment._programs.api import frameworks, leaks
 
 Rebuild = Callable[[Sequence[object]], Any]
 
@@ -36,7 +37,9 @@ def trace(
         def call(*arrays: object) -> list[object]:
             fn, args, kwargs = inner = jax.tree.unflatten(structure, state.inside(rebuild(arrays)))
             containers = _Containers(given, inner, state.is_object)
-            result = fn(*args, **kwargs)
+            opaque = [*jax.tree.leaves(inner, state.is_object), *frameworks.recorders()]
+            with leaks.refused(opaque, state.carries):
+                result = fn(*args, **kwargs)
             leaves, returned = jax.tree.flatten((result, containers.changes()), state.is_object)
             outputs, results = _split(state.leave(leaves), lambda x: isinstance(x, jax.Array))
 
@@ -85,17 +88,9 @@ class _Containers:
         self._is_leaf = is_leaf
         self._given, self._inner = self._parts(given), self._parts(inner)
         self._before = list(map(self._contents, self._inner))
-        opaque = (x for x in jax.tree.leaves(inner, is_leaf) if not (is_leaf(x) or _is_input(x)))
-        self._attributes = [(x, dict(vars(x))) for x in opaque if hasattr(x, "__dict__")]
 
     def changes(self) -> dict[int, object]:
         """What each container now holds, if that is new."""
-        for part, before in self._attributes:
-            new = [x for name, x in vars(part).items() if x is not before.get(name)]
-            if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(new)):
-                vars(part).clear()
-                vars(part).update(before)
-                raise _refusal(part)
         if _same(self._before[0], self._contents(self._inner[0])):
             return {}
         places = {id(part): place for place, part in enumerate(self._inner)}
@@ -108,7 +103,12 @@ class _Containers:
             if _same(self._before[place], self._contents(part), shallow=True):
                 continue
             if not isinstance(part, dict | list):
-                raise _refusal(part)
+                raise leaks.refusal(part)
+            if sum(each is self._given[place] for each in self._given) > 1:
+                raise TypeError(
+                    f"fn changed a {type(part).__name__} that it was given twice, and it got a "
+                    "copy for each place. Pass it once."
+                )
             contents = list(part.items() if isinstance(part, dict) else part)
             changes[place] = jax.tree.map(
                 refer, contents, is_leaf=lambda x: id(x) in places or self._is_leaf(x)
@@ -142,13 +142,6 @@ class _Containers:
             part, lambda x: self._is_leaf(x) or (x is not part and isinstance(x, dict | list))
         )
         return _Contents(jax.tree.flatten(part, self._is_leaf), own)
-
-
-def _refusal(part: object) -> TypeError:
-    return TypeError(
-        f"fn changed the {type(part).__name__} that it was given, and the change would be lost. "
-        "Return the new value, or keep it in a dict, a list or an NNX object."
-    )
 
 
 class _Contents(NamedTuple):

@@ -9,9 +9,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jsegment._programs import call, frameworks
+from jsegment._programs import call
+from jsegment._programs.api import frameworks
+from jsegment._programs.api.tracing import trace
 from jsegment._programs.policy import Limits
-from jsegment._programs.tracing import trace
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,8 +23,9 @@ def accelerate(fn: Callable[P, T], *, max_edge_bytes: int | None = None) -> Call
 
     The results, derivatives and effects are those of `fn` up to rounding, with JAX's rules for
     indices, fills and ties. It is traced as by `jax.jit`, but arguments that are not arrays reach
-    it as they are, and its changes to dicts, lists and NNX objects are kept. Put `jax.jit` around
-    the result. `explain` says what was rewritten, and what was passed over.
+    it as they are. Put `jax.jit` around the result, or else each call traces `fn` again. Changes to
+    NNX objects, dicts and lists reach the caller of the result, but do not leave a `jax.jit` around
+    it: use `nnx.jit`, or return them. `explain` says what was rewritten, and what was passed over.
 
     Args:
         max_edge_bytes: Per-edge work runs in blocks once it would hold more than about this much.
