@@ -74,23 +74,27 @@ sanitize-memory: $(VENV)/.group-test
 	$(SANITIZED_TESTS) tests/backends/test_kernels.py tests/backends/test_kernel_values.py -k 'malformed or overflows'
 	$(SANITIZED_TESTS) tests/backends/cuda/test_results.py -k emulated
 
-sanitize-tapes:
+XSIMD = -isystem $$($(BIN)/python -c "import pythran; print(*pythran.__path__)")
+
+sanitize-tapes: $(VENV)/.group-sanitize
 	@mkdir -p build
-	$(CXX) -std=c++17 -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -pthread \
-		-Wno-psabi -march=native -Ikernels tests/kernels/tapes.cc kernels/cpu/ops/tape*.cc -o build/tapes
-	build/tapes
+	$(CXX) -std=c++17 -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -pthread -fwrapv \
+		-Wno-psabi -march=native -Ikernels $(XSIMD) tests/kernels/tapes.cc kernels/cpu/tapes/*.cc \
+		-o build/tapes
+	JSEGMENT_POISON_SCRATCH=1 build/tapes
 
 # Programs of their own, since TSan cannot see how XLA's threads synchronise. Some loops need
 # this processor's vectors.
 TSAN = $(CXX) -std=c++17 -O0 -g1 -fsanitize=thread -pthread -ffp-contract=off -fwrapv -Wno-psabi \
-	-march=native -Ikernels
+	-march=native -Ikernels $(XSIMD)
 TSAN_OBJECTS = $(patsubst kernels/cpu/%.cc,build/tsan/%.o, \
 	$(filter-out %handlers.cc,$(wildcard kernels/cpu/*/*.cc)))
 
 sanitize-threads: build/tsan/pool build/tsan/races build/tsan/tapes
 	for program in $^; do TSAN_OPTIONS=halt_on_error=1 $$program || exit 1; done
 
-build/tsan/%.o: kernels/cpu/%.cc kernels/call.h $(wildcard kernels/cpu/*.h kernels/cpu/*/*.h)
+build/tsan/%.o: kernels/cpu/%.cc kernels/call.h $(wildcard kernels/cpu/*.h kernels/cpu/*/*.h) \
+		| $(VENV)/.group-sanitize
 	@mkdir -p $(@D)
 	$(TSAN) -c $< -o $@
 

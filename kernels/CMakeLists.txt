@@ -37,6 +37,12 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
+# xsimd has no package of its own on PyPI. Pythran's holds its headers, and is not imported.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as x; print(x.find_spec('pythran').submodule_search_locations[0])"
+  OUTPUT_VARIABLE XSIMD OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -44,7 +50,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 include_directories(.)
-include_directories(SYSTEM "${JAXLIB}/include")
+include_directories(SYSTEM "${JAXLIB}/include" "${XSIMD}")
 # Contraction could round a vector loop and its scalar tail differently, and which of them an
 # element meets can depend on the number of threads. The other flags change no value.
 add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fwrapv -fopenmp-simd -fno-math-errno
@@ -64,8 +70,8 @@ if(JSEGMENT_SANITIZE)
 endif()
 
 add_library(handlers OBJECT cpu/calls/handlers.cc cpu/calls/tape_handlers.cc)
-# The reductions are the slowest to compile. They come first, which shortens the wait at the end.
-foreach(folder reductions ops edges)
+# Tapes and reductions are the slowest to compile. They come first, which shortens the wait at the end.
+foreach(folder tapes reductions ops edges)
   file(GLOB FILES CONFIGURE_DEPENDS cpu/${folder}/*.cc)
   list(APPEND SOURCES ${FILES})
 endforeach()
@@ -86,9 +92,9 @@ include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" JSEGMENT_X86_64)
 if(JSEGMENT_X86_64)
   target_compile_definitions(handlers PRIVATE JSEGMENT_X86_VARIANTS)
-  set(AVX2 -mavx2 -mfma -mf16c -mpopcnt)
+  set(AVX2 -mavx2 -mfma -mf16c -mpopcnt -mprfchw)
   add_cpu_kernels(avx2 ${AVX2})
-  add_cpu_kernels(avx512 ${AVX2} -mavx512f -mavx512vl -mavx512bw -mavx512dq
+  add_cpu_kernels(avx512 ${AVX2} -mavx512f -mavx512cd -mavx512vl -mavx512bw -mavx512dq
                   -mprefer-vector-width=512)
 endif()
 

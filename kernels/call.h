@@ -8,7 +8,7 @@ namespace jsegment {
 
 // Raise it, and LAYOUT_VERSION in jsegment/_backends/native.py, with any change to the enums, to
 // Spec or to what the libraries export.
-constexpr int64_t kLayoutVersion = 6;
+constexpr int64_t kLayoutVersion = 7;
 
 enum class Type : int32_t { kF32, kF64, kBF16, kF16, kS32, kS64, kS8, kS16, kU8, kU16, kU32, kU64 };
 enum class Slot : int32_t { kTable, kWeights, kSegments };

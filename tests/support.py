@@ -14,6 +14,8 @@ from jax.test_util import check_grads
 import jsegment
 from jsegment._backends import cpu
 from jsegment._backends.protocol import UnavailableError
+from jsegment._programs.api.accelerate import within
+from jsegment._programs.cost import Limits, Machine
 
 ROOT = Path(__file__).parents[1]
 KINDS = ["sum", "mean", "sqrt_n", "prod", "max", "min"]
@@ -116,6 +118,16 @@ def check_second_order(function, *arguments):
 
 def lowered(function, *arguments):
     return jax.jit(function).lower(*arguments).as_text()
+
+
+def accelerate_for(fn, max_edge_bytes=None, **machine):
+    """`accelerate`, for a CPU with these fields of its `Machine` changed."""
+    return within(Limits(max_edge_bytes, machine=Machine(**machine)), fn)
+
+
+def told(report):
+    """All that the steps of an `explain` say, a line for each."""
+    return "\n".join(f"{x.function}: {x.work} runs on {x.runs_on}: {x.reason}" for x in report)
 
 
 def temporary_bytes(function, *arguments):

@@ -17,8 +17,8 @@ import numpy as np
 from benchmarks import inputs, published, report, timing, untouched
 from benchmarks.published import Model
 from benchmarks.timing import BASELINE, OURS
-from jsegment import accelerate
-from jsegment._programs import policy
+from jsegment._programs import cost
+from jsegment._programs.api.accelerate import within
 
 _UNIT = 20e9  # About what plain JAX holds for each model but the GCN, at a scale of 1.
 _TOLERANCE = 0.05  # A GPU's matrix products round their operands to 10 bits.
@@ -29,7 +29,7 @@ class Form(NamedTuple):
 
     kernels: bool = False
     max_edge_bytes: int | None = None
-    block_elements: int = policy._DEVICE_BLOCK_ELEMENTS
+    block_elements: int = cost.DEVICE.block_elements
 
 
 def _graph_network(layer: str, width: int, depth: int, scale: float) -> tuple[int, Model]:
@@ -68,12 +68,14 @@ def _lowered(model: Model, form: Form | None) -> jax.stages.Lowered:
     step = jax.grad(model.loss)
     if form is None:
         return jax.jit(step).lower(*model.arguments)
-    jax.clear_caches()  # JAX does not know that these settings change a program.
-    with (
-        mock.patch.dict(os.environ, JSEGMENT_CUDA=f"{form.kernels:d}"),
-        mock.patch.object(policy, "_DEVICE_BLOCK_ELEMENTS", form.block_elements),
-    ):
-        return jax.jit(accelerate(step, max_edge_bytes=form.max_edge_bytes)).lower(*model.arguments)
+    on_cpu = jax.default_backend() == "cpu"
+    machine = (cost.Machine() if on_cpu else cost.DEVICE)._replace(
+        block_elements=form.block_elements
+    )
+    limits = cost.Limits(form.max_edge_bytes, machine=machine)
+    jax.clear_caches()  # JAX does not know that this setting changes a program.
+    with mock.patch.dict(os.environ, JSEGMENT_CUDA=f"{form.kernels:d}"):
+        return jax.jit(within(limits, step)).lower(*model.arguments)
 
 
 def _compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled | None:

@@ -90,6 +90,10 @@ def _register_tapes(library: ctypes.CDLL) -> None:
     jax.ffi.register_ffi_target(TAPE_TARGET, stages, platform="cpu")
 
 
+def type_number(dtype: np.dtype) -> int:
+    return _TYPES.index("uint8" if dtype == np.bool_ else str(dtype))
+
+
 def lower(
     ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], spec: Spec, shapes: Shapes
 ) -> Lowered:
@@ -114,8 +118,7 @@ def plan(call: tuple[Spec, Shapes], second: tuple[Spec, Shapes] | None = None) -
     """The routes that a call will try. For a pair, those that are tried before each call's own."""
 
     def outline(spec: Spec, shapes: Shapes) -> ctypes.Array[ctypes.c_int64]:
-        names = [str(spec.dtype if x is None else x.dtype) for x in (*shapes, None)]
-        types = [_TYPES.index("uint8" if name == "bool" else name) for name in names]
+        types = [type_number(spec.dtype if x is None else x.dtype) for x in (*shapes, None)]
         fields = [*np.ravel(native.attributes(spec, shapes)["spec"]), *types]
         return (ctypes.c_int64 * len(fields))(*fields)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jsegment._backends.protocol import UnavailableError
 from jsegment._backends.spec import Shapes, Spec
 
-LAYOUT_VERSION = 6  # kLayoutVersion in kernels/call.h.
+LAYOUT_VERSION = 7  # kLayoutVersion in kernels/call.h.
 
 
 def load_library(name: str) -> ctypes.CDLL:

@@ -1,109 +1,106 @@
-"""A tape, as kernels/cpu/ops/tape.h reads it."""
+"""A tape, as kernels/cpu/tapes/tape.h reads it, and the primitive that runs one."""
 
+import ctypes
+import dataclasses
 import enum
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
-from jsegment._backends import cpu
+from jsegment._backends import cpu, native
 
-Code = enum.IntEnum(
-    "Code",
-    "load store products combine select div pow max min lt le eq "
-    "sqrt abs floor exp expm1 log log1p tanh sin cos erf",
-    start=0,
-)
-# A matrix has a row for each edge, or one row for all, or rows that ids pick or add to.
-Access = enum.IntEnum("Access", "rows shared clamped or_zero written summed", start=0)
-ZERO = 1
-MOST_ITEMS, MOST_TERMS = 16, 8
+# A port has a row for each of the tape's, or rows that ids pick, or values that all rows share. It
+# is written by row, or reduced into by ids, or is the gradient of a matrix.
+Access = enum.IntEnum("Access", "rows table shared written sum max min gradient", start=0)
+MOST_ITEMS, MOST_TERMS, OUTER_ROWS, OUTER_COLUMNS = 16, 8, 8, 32
 
 
 class Port(NamedTuple):
     """A matrix that a tape reads or writes."""
 
     access: Access
+    dtype: np.dtype
+    rows: int
     width: int
 
-    def is_read(self) -> bool:
-        return self.access < Access.written
 
+class Code(NamedTuple):
+    """`Form` in kernels/cpu/tapes/opcodes.h says what an instruction's fields and operands are."""
 
-class Instruction(NamedTuple):
-    """One operation on several items. Each has a result, unless it is stored, and its operands.
-
-    An item of `products` is its first operand plus the products of the pairs that follow, each
-    times its factor. In `combine`, the second of each pair is that of `shared`.
-    """
-
-    code: Code
-    results: np.ndarray
+    headers: np.ndarray  # The opcode, items, terms, result, port and place of each.
     operands: np.ndarray
-    factors: tuple[float, ...] = ()
-    shared: tuple[int, ...] = ()
-    place: tuple[int, ...] = ()  # The port and the first column of a load or a store.
-
-    def reads(self) -> list[int]:
-        return [*self.shared, *self.operands.ravel().tolist()]
-
-    def words(self) -> list[int]:
-        head = (len(self.factors), *self.shared) if self.factors else self.place
-        items = np.concatenate([self.results.reshape(len(self.operands), -1), self.operands], 1)
-        return [self.code, len(items), *head, *items.ravel().tolist()]
-
-    def __str__(self) -> str:
-        def named(slots: Sequence[int] | np.ndarray) -> str:
-            return " ".join(f"s{x}" for x in slots)
-
-        if self.place:
-            slots = named([*self.results, *self.operands.ravel()])
-            return f"{self.code.name} port {self.place[0]} from column {self.place[1]}: {slots}"
-        head = [self.code.name, *(f"{x:g}" for x in self.factors), *(f"s{x}" for x in self.shared)]
-        items = (
-            f"s{x} <- {named(row)}" for x, row in zip(self.results, self.operands, strict=True)
-        )
-        return f"{' '.join(head)}: {', '.join(items)}"
-
-
-class Tape(NamedTuple):
-    """Slot 0 holds 1, and slot `ZERO` holds -0, which changes no sum. A comparison gives 0 or 1."""
-
-    ports: tuple[Port, ...]
-    instructions: tuple[Instruction, ...]
+    factors: np.ndarray
     slots: int
 
-    def __str__(self) -> str:
-        lines = [f"port {i}: {x.access.name} × {x.width}" for i, x in enumerate(self.ports)]
-        return "\n".join([*lines, *map(str, self.instructions)])
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tape:
+    dtype: np.dtype  # Of its lanes.
+    rows: int
+    task_rows: int
+    ports: tuple[Port, ...]
+    code: Code
+
+    def __repr__(self) -> str:
+        return f"Tape({len(self.code.headers)} instructions on {self.code.slots} slots)"
+
+    def listing(self) -> Iterator[str]:
+        """Its ports and the headers of its instructions."""
+        for number, port in enumerate(self.ports):
+            yield f"port {number}: {port.access.name} {port.dtype}[{port.rows},{port.width}]"
+        names = list(opcodes())
+        for opcode, items, terms, result, number, place in self.code.headers.tolist():
+            yield f"s{result} = {names[opcode]} items={items} terms={terms} port={number}+{place}"
 
 
-def run(tape: Tape, edges: int, dtype: np.dtype, operands: Sequence[Array]) -> list[Array]:
-    """Gives the matrix of each port that is written or summed.
+@functools.cache
+def opcodes() -> dict[str, int]:
+    """The kernels have the one list."""
+    names = native.load_library(f"cpu_{cpu.load()}").jsegment_opcodes
+    names.restype = ctypes.c_char_p
+    return {name: number for number, name in enumerate(names().decode().split())}
 
-    Args:
-        operands: For each port, a column of its ids if it has any, and then the matrix that it
-            reads, or the float64 totals that it adds to.
-    """
-    results: list[jax.ShapeDtypeStruct] = []
-    wanted, aliases, taken = [], {}, 0
-    for access, width in tape.ports:
-        taken += {Access.rows: 1, Access.shared: 1, Access.written: 0}.get(access, 2)
-        if access >= Access.written:
-            wanted.append(len(results))
-            if access is Access.summed:
-                aliases[taken - 1] = len(results)
-                results.append(jax.ShapeDtypeStruct(operands[taken - 1].shape, np.float64))
-            results.append(jax.ShapeDtypeStruct((edges, width), dtype))
-    made = jax.ffi.ffi_call(cpu.TAPE_TARGET, results, input_output_aliases=aliases)(
-        *operands,
-        words=np.array([x for each in tape.instructions for x in each.words()], np.int32),
-        factors=np.array([x for each in tape.instructions for x in each.factors], np.float64),
-        ports=np.array(tape.ports, np.int64).ravel(),
-        slots=np.int64(tape.slots),
-        edges=np.int64(edges),
-        wide=np.bool_(dtype == np.float64),
+
+def run(tape: Tape, operands: Sequence[Array], likes: Sequence[ShapedArray]) -> list[Array]:
+    """Gives the matrix of each port that is written, which varies over devices like its type."""
+    ports = (port for port in tape.ports if port.access >= Access.written)
+    types = tuple(
+        like.update(
+            shape=(port.rows, port.width),
+            dtype=port.dtype,
+            weak_type=False,
+            sharding=like.sharding.update(spec=jax.P(None, None)),
+        )
+        for port, like in zip(ports, likes, strict=True)
     )
-    return [made[x] for x in wanted]
+    return primitive.bind(*operands, tape=tape, types=types)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, tape: Tape, types: object) -> Any:
+    ports = [(x.access, cpu.type_number(x.dtype), x.rows, x.width) for x in tape.ports]
+    return jax.ffi.ffi_lowering(cpu.TAPE_TARGET)(
+        ctx,
+        *values,
+        version=np.int64(native.LAYOUT_VERSION),
+        wide=np.bool_(tape.dtype == np.float64),
+        rows=np.int64(tape.rows),
+        task_rows=np.int64(tape.task_rows),
+        slots=np.int64(tape.code.slots),
+        ports=np.array(ports, np.int64).tobytes(),
+        headers=tape.code.headers.astype(np.int32).tobytes(),
+        operands=tape.code.operands.astype(np.uint32).tobytes(),
+        factors=tape.code.factors.astype(np.float64).tobytes(),
+    )
+
+
+primitive = Primitive("jsegment_tape")
+primitive.multiple_results = True
+primitive.def_abstract_eval(lambda *_, tape, types: types)
+mlir.register_lowering(primitive, _lower, "cpu")

@@ -101,4 +101,17 @@ constexpr int64_t kPackedReads = 64, kPackedRowBytes = 256;
 // popular ones as it is. Uniform edges meet 0.39, and those of a power law 0.16.
 constexpr double kPackedSpread = 0.2;
 
+// ---- Tapes. jsegment/_programs/cost.py has what their compiler decides.
+
+// A short tape takes several chunks of rows at once, which repays the decoding and hides latency.
+constexpr int64_t kTapeSlotsBytes = 24 << 10, kMostTapeChunks = 8;
+// Up to so many runs of one id in a chunk, to fold each across the lanes is ahead of a transpose.
+constexpr int kFoldedWideRuns = 2, kFoldedNarrowRuns = 6;
+// A total carries after so many additions. Each may be the sum of a chunk of up to 32 rows.
+constexpr int kTapeLap = kLap - 32;
+// Tasks take turns at each stripe of the totals. With few threads, one stripe saves sorting by it.
+constexpr int64_t kThreadsPerStripe = 2, kMostStripes = 32, kStripeBytes = 1024;
+// Totals are cleared in pieces of this size, and by one thread if that is all.
+constexpr int64_t kClearedBytes = 256 << 10;
+
 }  // namespace jsegment

@@ -62,12 +62,14 @@ def test_each_threshold(words, taken, not_taken):
     assert words not in plans(*not_taken)[-1].plan
 
 
-def test_explain_prints_the_plan_of_a_pair():
+def test_explain_gives_the_plan_of_a_pair():
     if cpu.load() == "baseline":
         pytest.skip("x86's narrowest vectors have no paired sweep")
-    wide, narrow = (str(plans(10**5, 99, n, 25_000, gradient=True)) for n in (48, 47))
-    assert "Its plan: paired sweep if sorted, else sort and paired sweep if neither" in wide
-    assert "Its plan: paired sweep if sorted, else sweep if sorted" in narrow
+    wide, narrow = (
+        " ".join(x.plan for x in plans(10**5, 99, n, 25_000, gradient=True)) for n in (48, 47)
+    )
+    assert "paired sweep if sorted, else sort and paired sweep if neither" in wide
+    assert "paired sweep if sorted, else sweep if sorted" in narrow
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,7 @@ SOURCES = sorted(ROOT.glob("kernels/cpu/*/*"))
 
 
 def test_includes_point_one_way():
-    order = ["vectors", "edges", "loops", "reductions", "ops", "calls"]
+    order = ["vectors", "edges", "loops", "reductions", "ops", "tapes", "calls"]
     pairs = {
         (x.parent.name, folder)
         for x in SOURCES

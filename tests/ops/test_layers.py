@@ -236,7 +236,7 @@ def test_a_function_that_mixes_rows_sees_them_all(name, op):
 
     got = with_gradients(ours).lower(normal(NODES, 3))
     assert calls == [EDGES]
-    assert "stablehlo.while" in got.as_text()
+    assert "stablehlo.while" in got.as_text() or "jsegment_cpu_tape" in got.as_text()
     jax.tree.map(
         assert_close, *(f(normal(NODES, 3)) for f in (got.compile(), with_gradients(plain)))
     )

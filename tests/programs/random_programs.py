@@ -61,7 +61,7 @@ def _steeper(x):
     return jnp.sin(x)
 
 
-_steeper.defjvp(lambda x, t: (_steeper(*x), 2 * jnp.cos(*x) * t[0]))
+_steeper.defjvp(lambda x, t: (jnp.sin(*x), 2 * jnp.cos(*x) * t[0]))
 
 
 def _square(p):
@@ -183,6 +183,71 @@ def program(seed):
         return h + k.sum() / EDGES if seed % 8 == 1 else h
 
     return wrap(layer)
+
+
+def linear_program(seed):
+    """It is linear in `x`, so that its result is as large or as small as that."""
+    pick = functools.partial(_choice, np.random.default_rng(seed))
+    gather, message, scatter = (
+        pick(GATHERS[3:]),
+        pick(MESSAGES[1:5] + MESSAGES[8:]),
+        pick(SCATTERS[:3]),
+    )
+    after = pick([lambda p, x: x / 64, lambda p, x: x * p["a"][0, 0], lambda p, x: x / 1e3 / 1e3])
+
+    def layer(p, senders, receivers):
+        return scatter(after(p, message(p, gather(p["x"], senders), None, p["w"])), receivers, None)
+
+    return layer
+
+
+def _usual(p, s, r, by_row):
+    return jax.ops.segment_sum(by_row(p["x"][s]), r, NODES)
+
+
+# Each is the sum by receiver of a function of the senders' rows.
+RESPELLINGS = {
+    "a batch of one": lambda p, s, r, f: jax.vmap(lambda x, s, r: _usual({"x": x}, s, r, f))(
+        p["x"][None], s[None], r[None]
+    )[0],
+    "a batch of three": lambda p, s, r, f: jax.vmap(lambda x, s, r: _usual({"x": x}, s, r, f))(
+        jnp.stack([p["x"]] * 3), s.reshape(3, -1), r.reshape(3, -1)
+    ).sum(0),
+    "transposed": lambda p, s, r, f: (
+        jnp.zeros_like(p["x"].T)
+        .at[..., r]
+        .add(f(p["x"].T[..., s].T).T, wrap_negative_indices=False)
+        .T
+    ),
+    "unit axes": lambda p, s, r, f: jax.ops.segment_sum(
+        f(p["x"][:, None, :, None][s].squeeze((1, 3)))[:, :, None], r, NODES
+    )[:, :, 0],
+    "take": lambda p, s, r, f: jax.ops.segment_sum(f(jnp.take(p["x"], s, 0)), r, NODES),
+    "einsum": lambda p, s, r, f: _usual(
+        p, s, r, lambda x: f(jnp.einsum("ehd,dc,hg->egc", x, np.eye(WIDTH), np.eye(HEADS)))
+    ),
+    "constant indices": lambda p, s, r, f: _usual(
+        p, s, r, lambda x: f(_rearranged(x.reshape(len(x), -1)).reshape(x.shape))
+    ),
+}
+
+
+def _rearranged(rows):
+    places = np.tile(np.arange(rows.shape[1]), 8)
+    return jnp.zeros_like(rows).at[:, places].add(rows[:, places] * np.full(len(places), 1 / 8))
+
+
+def respelled(seed, name):
+    pick = functools.partial(_choice, np.random.default_rng(seed))
+    steps = [pick(BY_ROW[:3]), pick(BY_ROW[6:9]), BY_ROW[0]]
+
+    def layer(p, senders, receivers):
+        def by_row(x):
+            return functools.reduce(lambda x, step: step(p, x, None), steps, x)
+
+        return RESPELLINGS.get(name, _usual)(p, senders, receivers, by_row)
+
+    return layer
 
 
 BAGS = 27, 13

@@ -16,9 +16,17 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 import jsegment
 from jsegment import accelerate, explain
-from jsegment._programs import rewriting
 from tests.programs.random_programs import EDGES, HEADS_OF_MODELS, NODES, WRAPPERS, arguments
-from tests.support import KERNELS, assert_close, integers, lowered, normal, random_ids
+from tests.support import (
+    KERNELS,
+    accelerate_for,
+    assert_close,
+    integers,
+    lowered,
+    normal,
+    random_ids,
+    told,
+)
 
 pytestmark = [KERNELS, pytest.mark.lenient, pytest.mark.usefixtures("on_cpu")]
 X, W = normal(NODES, 16), normal(EDGES, seed=1)
@@ -62,8 +70,8 @@ def test_under_vmap_and_shard_map():
     assert_close(batched(accelerate(gcn)), batched(gcn))
     arrays = X, np.tile(W, 2), senders.ravel(), senders[::-1].ravel()
     assert_close(*(jax.jit(split(f))(*arrays) for f in (accelerate(gcn), gcn)))
-    assert "native" in str(explain(split(accelerate(gcn)), *arrays))
-    assert "native" in str(agree(split(gcn), *arrays))
+    assert "native" in told(explain(split(accelerate(gcn)), *arrays))
+    assert "native" in told(agree(split(gcn), *arrays))
 
 
 def _attention(x, m, senders, receivers):
@@ -121,7 +129,7 @@ def test_a_while_loop_and_effects(capsys):
         step = lambda state: (state[0] + 1, gcn(state[1]) / 9)  # noqa: E731
         return jax.lax.while_loop(lambda state: state[0] < 2, step, (0, x))
 
-    assert "native" in str(agree(looped, X))
+    assert "native" in told(agree(looped, X))
     jax.effects_barrier()
     assert capsys.readouterr().out == "ran\nran\n"
 
@@ -132,7 +140,7 @@ def test_custom_rules_stay_in_force():
     backward.defvjp(lambda x: (backward(x), None), lambda _, g: (5 * g,))
     both = accelerate(lambda x: (forward(x) + backward(x)).sum())
     assert (jax.grad(both)(X) == 8).all()
-    assert str(explain(both, X)).count("native") == 2
+    assert told(explain(both, X)).count("runs on native") == 1
 
 
 def test_fills_ties_and_special_values():
@@ -164,7 +172,7 @@ def test_a_difference_is_not_taken_apart():
 @pytest.mark.parametrize("dtype", [np.int32, np.float16, jnp.bfloat16])
 def test_other_dtypes(dtype):
     x = np.tile(X, 3).round().astype(dtype)
-    assert "native" in str(agree(gcn, x, np.sign(W).astype(dtype)))
+    assert "native" in told(agree(gcn, x, np.sign(W).astype(dtype)))
 
 
 def test_what_is_not_an_array_passes_through():
@@ -211,12 +219,13 @@ ROWS = normal(EDGES, 16)
         (lambda x: jax.ops.segment_sum(ROWS * x[0], RECEIVERS, EDGES + 1), "in place"),
         (lambda x: jax.ops.segment_sum(ROWS * x[0], RECEIVERS, EDGES), "they are faster"),
         (lambda x: x.repeat(10, 0).at[RECEIVERS].add(ROWS), "in place"),
-        (lambda x: x.at[RECEIVERS].max(ROWS), "a start or a mode"),
-        (lambda x: x[:, :0].at[RECEIVERS].add(1), "no segment ops"),
+        (lambda x: x.at[RECEIVERS].max(ROWS), "accelerate: max"),
+        (lambda x: x.at[RECEIVERS].mul(ROWS), "Call jsegment.ops.segment_prod"),
+        (lambda x: x.repeat(9, 1).at[RECEIVERS[:99]].add(ROWS[:99].repeat(9, 1)), "only 99 ids"),
     ],
 )
 def test_explain_says_why(function, reason):
-    assert reason in str(agree(function, X))
+    assert reason in told(agree(function, X))
 
 
 @pytest.mark.parametrize(
@@ -229,7 +238,7 @@ def test_explain_says_why(function, reason):
             (lambda x, i: jax.ops.segment_sum(x[i], i, len(x)), [(n, w), 6400], taken)
             for n, w, taken in [(400, 3, True), (401, 3, False), (401, 4, True)]
         ),
-        *((lambda x, i: x[i.reshape(-1, 8)].sum(1), [(9, w), 6400], w > 1) for w in (1, 2)),
+        *((lambda x, i: x[i.reshape(-1, 8)].sum(1), [(9, w), 6400], w > 8) for w in (8, 9)),
         *(
             (
                 lambda x, i: sparse.BCOO((1.0 * i, jnp.stack([i, i], 1)), shape=(9, 9)) @ x,
@@ -250,12 +259,14 @@ def test_explain_says_why(function, reason):
 )
 def test_a_spelling_is_left_where_xla_is_as_fast(function, shapes, taken):
     arrays = [normal(*x) if isinstance(x, tuple) else random_ids(x, 9) for x in shapes]
-    traced = jax.jit(accelerate(function)).trace(*arrays)
+    ours = accelerate_for(function, has_tapes=False)
+    traced = jax.jit(ours).trace(*arrays)
     assert (
         "jsegment" in "".join(re.findall(r"custom_call @\w+", traced.lower().as_text()))
     ) == taken
+    traced = jax.jit(accelerate(function)).trace(*arrays)
     assert "@jsegment" not in traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert taken or all(step.runs_on == "xla" for step in explain(accelerate(function), *arrays))
+    assert taken or all(step.runs_on == "xla" for step in explain(ours, *arrays))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
@@ -264,15 +275,15 @@ def test_ragged_products_in_half_precision_and_with_a_wider_result(dtype):
         return jax.lax.ragged_dot(x, w, jnp.int32([100, 0, 150]), preferred_element_type=dtype)
 
     arrays = (integers(*shape, dtype=jnp.bfloat16) for shape in ((300, 16), (3, 16, 4)))
-    assert "multiply the rows" in str(agree(product, *arrays))
+    assert "multiply the rows" in told(agree(product, *arrays))
 
 
 def test_explain_says_what_hides_a_scatter():
     hidden = jax.custom_batching.sequential_vmap(lambda x: gcn(x))
-    assert "inside custom_vmap_call, which accelerate" in str(agree(hidden, X))
-    assert "not inside jsegment.accelerate" in str(explain(gcn, X))
+    assert "inside custom_vmap_call, which accelerate" in told(agree(hidden, X))
+    assert "not inside jsegment.accelerate" in told(explain(gcn, X))
     placed = jax.jit(gcn, out_shardings=jnp.zeros(1).sharding)
-    assert "native" in str(agree(placed, X))
+    assert "native" in told(agree(placed, X))
 
 
 @pytest.mark.newest
@@ -287,10 +298,10 @@ def test_primitives_that_jax_spells_out_itself():
     )
 
 
-def test_with_no_kernel_a_plain_sum_is_left_to_xla(monkeypatch):
-    monkeypatch.setattr(rewriting, "why_no_kernels", lambda platform: "they are missing")
-    assert "custom_call" not in lowered(accelerate(gcn), X)
-    assert "passed over, since they are missing" in str(explain(accelerate(gcn), X))
+def test_with_no_kernel_a_plain_sum_is_left_to_xla():
+    function = accelerate_for(gcn, no_kernels="they are missing")
+    assert "custom_call" not in lowered(function, X)
+    assert "passed over, since they are missing" in told(explain(function, X))
 
 
 def _projected(x, w):
@@ -315,7 +326,7 @@ def test_a_head_that_is_singular_where_a_segment_is_empty(head, w):
 @pytest.mark.parametrize("shape", [(), (16,), (16, 16)])
 def test_an_infinite_factor_leaves_empty_segments_zero(shape):
     arrays = abs(X), np.full(shape, np.inf, np.float32)
-    assert "native" in str(agree(_projected, *arrays))
+    assert "native" in told(agree(_projected, *arrays))
     assert not jax.jit(accelerate(_projected))(*arrays)[4].any()
 
 
@@ -328,7 +339,7 @@ def test_half_precision_is_rounded_once_where_a_product_moves(joined):
 
     w = normal(16, 16, seed=2)
     arrays = [x.astype(jnp.bfloat16) for x in (X + 30, w - w.mean(0))]
-    assert "on the nodes" in str(explain(accelerate(layer), *arrays))
+    assert "on the nodes" in told(explain(accelerate(layer), *arrays))
     exact = jax.jit(layer)(*(x.astype(np.float32) for x in arrays))
     assert_close(jax.jit(accelerate(layer))(*arrays), exact, scale=30 * EDGES)
 

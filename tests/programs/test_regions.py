@@ -1,6 +1,6 @@
 """What runs in blocks, what is held, and what `explain` says of it."""
 
-import re
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,17 @@ import pytest
 from benchmarks import published
 from jsegment import accelerate, explain
 from jsegment._backends.choice import Platform
-from jsegment._programs.policy import Limits, choose_policy
-from tests.support import KERNELS, assert_close, lowered, normal, random_ids, temporary_bytes
+from jsegment._programs.cost import Limits, machine_for
+from tests.support import (
+    KERNELS,
+    accelerate_for,
+    assert_close,
+    lowered,
+    normal,
+    random_ids,
+    temporary_bytes,
+    told,
+)
 
 pytestmark = [KERNELS, pytest.mark.lenient, pytest.mark.usefixtures("on_cpu")]
 NODES, EDGES, WIDTH = 500, 2**17, 64
@@ -75,31 +84,45 @@ MODELS = {
 }
 
 
+# A machine with no tapes has the loop that a GPU gets.
+each_runner = pytest.mark.parametrize("has_tapes", [True, False], ids=["tape", "loop"])
+
+
+def assert_runs(has_tapes, step, *arrays):
+    assert f"{'a native tape' if has_tapes else 'blocks'}: it holds" in told(explain(step, *arrays))
+
+
 def steps(model, **options):
     def loss(*arrays):
         return (model(*arrays) ** 2).mean()
 
     gradient = jax.grad(loss, (0, 1))
-    return gradient, jax.grad(accelerate(loss, **options), (0, 1)), accelerate(gradient, **options)
+    return (
+        gradient,
+        jax.grad(accelerate_for(loss, **options), (0, 1)),
+        accelerate_for(gradient, **options),
+    )
 
 
 @pytest.mark.newest
+@each_runner
 @pytest.mark.parametrize("name", MODELS)
-def test_no_rows_of_all_the_edges_are_held(name):
+def test_no_rows_of_all_the_edges_are_held(name, has_tapes):
     # JAX has stacked the rows of a scan or a `shard_map` before `accelerate` sees its gradient.
-    for step in steps(MODELS[name], max_edge_bytes=ROWS_BYTES // 8)[
+    for step in steps(MODELS[name], max_edge_bytes=ROWS_BYTES // 8, has_tapes=has_tapes)[
         1 : 2 if name in ("scan", "shard_map") else 3
     ]:
         assert temporary_bytes(step, *shapes()) < ROWS_BYTES / 2
 
 
+@each_runner
 @pytest.mark.parametrize("name", MODELS)
-def test_the_gradients_in_blocks(name):
+def test_the_gradients_in_blocks(name, has_tapes):
     arrays = normal(8, 8) / 8, normal(9, 8), random_ids(700, 9), random_ids(700, 9, seed=1)
-    plain, *ours = steps(MODELS[name], max_edge_bytes=0)
+    plain, *ours = steps(MODELS[name], max_edge_bytes=0, has_tapes=has_tapes)
     expected = jax.jit(plain)(*arrays)
     for step in ours:
-        assert "blocks: it holds" in str(explain(step, *arrays))
+        assert_runs(has_tapes, step, *arrays)
         jax.tree.map(assert_close, jax.jit(step)(*arrays), expected)
 
 
@@ -123,15 +146,16 @@ def _listed(combine):
     ],
     ids=["mean", "max", "attention"],
 )
-def test_dense_neighbour_lists(combine):
+@each_runner
+def test_dense_neighbour_lists(combine, has_tapes):
     w, x, *_ = shapes(nodes=EDGES // 32)
     large = w, x, jax.ShapeDtypeStruct((EDGES // 32, 32), np.int32)
-    for step in steps(_listed(combine))[1:]:
+    for step in steps(_listed(combine), has_tapes=has_tapes)[1:]:
         assert temporary_bytes(step, *large) < ROWS_BYTES
 
     arrays = normal(8, 8) / 8, normal(201, 8), (np.arange(201)[:, None] + [1, 7, 30, 99]) % 201
-    plain, _, ours = steps(_listed(combine), max_edge_bytes=0)
-    assert "blocks: it holds" in str(explain(ours, *arrays))
+    plain, _, ours = steps(_listed(combine), max_edge_bytes=0, has_tapes=has_tapes)
+    assert_runs(has_tapes, ours, *arrays)
     jax.tree.map(assert_close, jax.jit(ours)(*arrays), jax.jit(plain)(*arrays))
 
 
@@ -146,7 +170,8 @@ def test_rows_that_are_only_reshaped_get_no_loop():
     assert "stablehlo.while" not in text
 
 
-def test_the_gradient_of_a_max_finds_its_row_in_a_block():
+@each_runner
+def test_the_gradient_of_a_max_finds_its_row_in_a_block(has_tapes):
     """XLA would fuse the product into the sum for the comparison, and not for the max."""
     neighbours = (np.arange(201)[:, None] + [1, 7, 30]) % 201
 
@@ -154,34 +179,16 @@ def test_the_gradient_of_a_max_finds_its_row_in_a_block():
         return jnp.sin((jnp.sin(x[:, neighbours]) + edges * 0.3535).max(2)).sum()
 
     gradient, arrays = jax.grad(loss, (0, 1)), (normal(2, 201, 8), normal(201, 3, 8))
-    ours = accelerate(gradient, max_edge_bytes=0)
-    assert "stablehlo.while" in lowered(ours, *arrays)
+    ours = accelerate_for(gradient, 0, has_tapes=has_tapes)
+    assert_runs(has_tapes, ours, *arrays)
     jax.tree.map(assert_close, jax.jit(ours)(*arrays), gradient(*arrays))
-
-
-@pytest.mark.parametrize(
-    ("width", "options"),
-    [
-        (31, {}),
-        (32, {}),
-        (32, {"mode": "clip", "wrap_negative_indices": False}),
-        (32, {"mode": "fill", "fill_value": 0.5}),
-    ],
-)
-def test_a_kernel_gathers_the_wide_rows_of_a_block(width, options):
-    def model(w, x, ids):
-        return message(w, x.at[ids].get(**options))
-
-    arrays = normal(width, width), normal(9, width), random_ids(4000, 30) - 15
-    ours = accelerate(model, max_edge_bytes=ROWS_BYTES // 200)
-    assert ("stablehlo.gather" in lowered(ours, *arrays)) == (width < 32)
-    assert_close(jax.jit(ours)(*arrays), jax.jit(model)(*arrays))
 
 
 @pytest.mark.parametrize(
     ("edges", "nodes", "width"), [(200, 200, 8), (200, 9, 200), (200, 200, 200)]
 )
-def test_edges_as_many_as_the_nodes_or_the_columns(edges, nodes, width):
+@each_runner
+def test_edges_as_many_as_the_nodes_or_the_columns(edges, nodes, width, has_tapes):
     def model(w, x, senders, receivers):
         return layer(
             w, jnp.cumsum(x, 0) / 9, senders, receivers, lambda w, x: message(w, x).cumsum(1)
@@ -193,8 +200,8 @@ def test_edges_as_many_as_the_nodes_or_the_columns(edges, nodes, width):
         random_ids(edges, nodes),
         random_ids(edges, nodes, seed=1),
     )
-    plain, ours, _ = steps(model, max_edge_bytes=0)
-    assert "blocks: it holds" in str(explain(ours, *arrays))
+    plain, ours, _ = steps(model, max_edge_bytes=0, has_tapes=has_tapes)
+    assert_runs(has_tapes, ours, *arrays)
     jax.tree.map(assert_close, *(jax.jit(step)(*arrays) for step in (ours, plain)))
 
 
@@ -210,14 +217,15 @@ def test_edges_as_many_as_the_nodes_or_the_columns(edges, nodes, width):
     ],
 )
 def test_where_blocks_start(edges, limit, platform, loops):
-    traced = jax.jit(accelerate(layer, max_edge_bytes=limit)).trace(*shapes(edges))
+    wrap = functools.partial(accelerate_for, has_tapes=False) if platform == "cpu" else accelerate
+    traced = jax.jit(wrap(layer, max_edge_bytes=limit)).trace(*shapes(edges))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert ("stablehlo.while" in text) == loops
     assert platform == "cpu" or "custom_call" not in text
 
 
 def test_the_default_limit_is_a_quarter_of_the_device():
-    assert choose_policy(Limits(), Platform("cuda"), 80 * 10**9, None).limit == 20 * 10**9
+    assert machine_for(Limits(), Platform("cuda"), 80 * 10**9, None).limit == 20 * 10**9
 
 
 @pytest.mark.parametrize("name", ["gatv2", "edge_mlp", "simulator"])
@@ -248,30 +256,40 @@ def test_a_second_derivative_holds_no_rows():
 
 
 @pytest.mark.optimized
-def test_ties_are_found_where_rows_are_computed_twice():
+@each_runner
+def test_ties_are_found_where_rows_are_computed_twice(has_tapes):
     def model(w, x, senders, receivers):
         return jax.ops.segment_max(x[senders] * 0.3535 + x[receivers] * w[0], receivers, len(x))
 
     arrays = normal(64, 64), normal(9, 64), random_ids(700, 9), random_ids(700, 9, seed=1)
-    plain, *ours = steps(model, max_edge_bytes=0)
+    plain, *ours = steps(model, max_edge_bytes=0, has_tapes=has_tapes)
     for step in ours:
         jax.tree.map(assert_close, *(jax.jit(f)(*arrays) for f in (step, plain)))
 
 
-def test_explain_names_regions_products_and_lines():
-    def model(w, x, senders, receivers):
-        rows = x[senders] @ w
-        rows = jnp.fft.fft(message(w, rows)).real
-        return jax.ops.segment_sum(jnp.sin(rows), receivers, len(x))
+@pytest.mark.parametrize(("layers", "holds"), [(3, True), (300, False)])
+def test_scanned_layers_that_fit_a_gpu_repeat_no_product(layers, holds):
+    def loss(w, x, *ends):
+        step = lambda x, _: (layer(w, x, *ends, lambda w, x: message(w, message(w, x))), None)  # noqa: E731
+        return (jax.lax.scan(step, x, length=layers)[0] ** 2).mean()
 
-    first = model.__code__.co_firstlineno
-    moved, region, last, gather = explain(accelerate(model), *shapes())
-    assert gather.plan == "map"
-    assert (moved.source, moved.runs_on) == (f"test_regions.py:{first + 1}", "the nodes")
-    assert "131,072 edges, ended by fft" in region.work
-    before, after = map(float, re.findall(r"([\d.]+) MB", region.reason)[::-1])
-    assert before > after > ROWS_BYTES / 1e6
-    assert last.source == f"test_regions.py:{first + 3}"
-    assert "ended by scatter-add" in last.work
-    assert lowered(accelerate(model), *shapes()).count("stablehlo.while") == 2
-    assert "too little to gain" in str(explain(accelerate(layer), *shapes(999)))
+    def products(f, platform):
+        traced = jax.jit(jax.grad(f, (0, 1))).trace(*shapes())
+        return traced.lower(lowering_platforms=(platform,)).as_text().count("dot_general")
+
+    assert (products(accelerate(loss), "cuda") <= products(loss, "cuda")) == holds
+    assert temporary_bytes(jax.grad(accelerate(loss), (0, 1)), *shapes()) < ROWS_BYTES * layers / 6
+
+
+@pytest.mark.parametrize("on_cpu", [True, False], ids=["repeated", "held"])
+def test_scanned_layers_to_their_second_derivative(on_cpu):
+    def twice(loss):
+        return jax.jit(jax.grad(lambda *x: (jax.grad(loss, 1)(*x) ** 2).sum()))
+
+    def loss(*arrays):
+        return (MODELS["scan"](*arrays) ** 2).mean()
+
+    arrays = normal(8, 8) / 8, normal(9, 8), random_ids(700, 9), random_ids(700, 9, seed=1)
+    ours = accelerate_for(loss, 2**20, on_cpu=on_cpu, has_tapes=on_cpu, cache_bytes=0)
+    assert "jsegment_if_held" in str(jax.make_jaxpr(jax.grad(ours, 1))(*arrays))
+    assert_close(twice(ours)(*arrays), twice(loss)(*arrays))

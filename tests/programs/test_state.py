@@ -180,6 +180,21 @@ def test_an_equinox_module_gets_its_gradient():
     alike(lambda wrap: jax.tree.leaves(gradient(wrap(model))))
 
 
+def test_an_attribute_of_the_result_says_what_to_wrap(network):
+    class Model:
+        def calculate(self, x):
+            """Its own."""
+            return pooled(x[SENDERS])
+
+        __call__, fast = calculate, accelerate(calculate)
+
+    for model, name in (Model(), "calculate"), (network(), "eval"):
+        with pytest.raises(AttributeError, match=f"no attribute '{name}'. Wrap the method"):
+            getattr(accelerate(model), name)
+    assert (Model.fast.__name__, Model.fast.__doc__) == ("calculate", "Its own.")
+    chex.assert_trees_all_close(jax.jit(Model().fast)(X), Model()(X), atol=1e-5)
+
+
 def test_changes_to_dicts_and_lists_are_kept():
     def layer(x, record):
         record["total"] = pooled(x[SENDERS])

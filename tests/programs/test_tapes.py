@@ -1,7 +1,5 @@
 """Which regions go on tapes under the default settings, and what they then give."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +7,22 @@ import pytest
 
 from benchmarks import published
 from jsegment import Segments, accelerate, edge_map, edge_reduce, explain
+from jsegment._backends import tape
 from jsegment._backends.cpu import TAPE_TARGET
-from jsegment._programs import blocks, policy
-from tests.support import KERNELS, assert_close, couple, coupled, lowered, normal, random_ids
+from jsegment._programs import pipeline
+from jsegment._programs.cost import Machine
+from jsegment._programs.ir.jaxprs import walk
+from tests.support import (
+    KERNELS,
+    accelerate_for,
+    assert_close,
+    couple,
+    coupled,
+    lowered,
+    normal,
+    random_ids,
+    told,
+)
 
 pytestmark = [KERNELS, pytest.mark.lenient, pytest.mark.usefixtures("on_cpu")]
 
@@ -97,7 +108,7 @@ def test_a_folded_zero_hides_a_nan_and_makes_none():
 
 
 def test_explain_shows_a_tape():
-    assert "runs on a native tape" in str(explain(accelerate(coupled), *arrays()))
+    assert "runs on a native tape" in told(explain(accelerate(coupled), *arrays()))
 
 
 def test_other_platforms_and_exports_get_blocks():
@@ -110,34 +121,84 @@ def test_other_platforms_and_exports_get_blocks():
         assert "custom_call" not in text
 
 
-def _dense(x, directions, senders, receivers):
-    rows = jnp.tanh(x[senders].reshape(len(senders), -1) @ jnp.ones((96, 96)) + directions[:, :1])
-    return jax.ops.segment_sum(rows, receivers, len(x))
-
-
 @pytest.mark.parametrize(
-    ("model", "channels", "taped"),
-    [
-        (coupled, 16, False),
-        (coupled, 32, True),
-        (coupled, 1024, True),
-        (coupled, 2048, False),
-        (_dense, 32, False),
-    ],
+    ("edges", "channels", "runs_on"),
+    [(7, 32, ""), (40, 2, ""), (1500, 1, "tape"), (1500, 512, "tape"), (1500, 4096, "blocks")],
 )
-def test_where_tapes_start_and_end(model, channels, taped):
-    with mock.patch.object(policy, "_LONGEST_TAPE", policy._LONGEST_TAPE // 2**6):
-        text = lowered(accelerate(model, max_edge_bytes=0), *arrays(channels=channels))
-    assert "stablehlo.while" in text
-    assert (TAPE_TARGET in text) == taped
+def test_where_tapes_start_and_end(edges, channels, runs_on):
+    report = explain(accelerate_for(coupled, longest_tape=2**15), *arrays(edges, channels))
+    assert {x for x in ("tape", "blocks") for step in report if x in step.runs_on} == {runs_on} - {
+        ""
+    }
+    assert ("a tape has at most 32,768" in str(report)) == (runs_on == "blocks")
+
+
+@pytest.mark.parametrize(("width", "is_on_tape"), [(1024, True), (1025, False)])
+def test_xla_keeps_a_matrix_far_beyond_the_cache(width, is_on_tape):
+    def layer(x, w, ids):
+        return jax.ops.segment_sum(jnp.tanh(jnp.tanh(x[ids] - x[ids[::-1]]) @ w), ids, len(x))
+
+    shapes = (jax.ShapeDtypeStruct(x, np.float32) for x in ((99, width), (width, width)))
+    report = explain(accelerate(layer), *shapes, jax.ShapeDtypeStruct((9999,), np.int32))
+    assert ("native tape" in told(report)) == is_on_tape
+    assert ("XLA is faster with a matrix" in str(report)) != is_on_tape
+
+
+def tapes_of(function, *arguments):
+    (call,) = (
+        x for x in jax.make_jaxpr(accelerate(function))(*arguments).eqns if "program" in x.params
+    )
+    jaxpr, _ = pipeline.rewrite(call.params["program"], Machine())
+    return [x.params["tape"] for x in walk(jaxpr.eqns) if x.primitive is tape.primitive]
 
 
 def test_equal_layers_are_compiled_once():
     def model(x, *others):
-        for _ in range(3):
-            x = jnp.tanh(coupled(x, *others)[..., 1:])
+        for _ in range(4):
+            x = coupled(x, *others)[..., 1:] + x
         return x
 
-    with mock.patch.object(blocks, "compiled", wraps=blocks.compiled) as compiled:
-        text = lowered(accelerate(model), *arrays(1501))
-    assert text.count("stablehlo.while") == 3 > compiled.call_count
+    tapes = [x for x in tapes_of(model, *arrays(1501)) if x.rows == 1501]
+    assert len(tapes) == 4 > len(set(tapes))
+
+
+def _terms(tapes, *names):
+    numbers = [tape.opcodes()[name] for name in names]
+    return sum(
+        items * terms
+        for x in tapes
+        for opcode, items, terms, *_ in x.code.headers.tolist()
+        if opcode in numbers
+    )
+
+
+def test_zeros_are_followed_through_learned_weights():
+    table = np.float32(np.cross(np.eye(3)[:, None], np.eye(3)))
+
+    def model(weights, x, directions, senders, receivers):
+        learned = table[..., None] * weights
+        rows = jnp.einsum("eui,ej,ijku->euk", x[senders], directions, learned)
+        return jax.ops.segment_sum(rows, receivers, len(x))
+
+    given = normal(3, 3, 3, 32), *arrays()
+    # Of 27 paths for each channel, 6 are not zero.
+    assert 0 < _terms(tapes_of(model, *given), "products", "weighted", "combine") < 32 * 15
+    assert_on_a_tape(accelerate(gradient(model)), gradient(model), *given)
+
+
+def test_a_wide_tape_streams_through_its_columns():
+    (wide,) = tapes_of(coupled, *arrays(channels=1024))
+    assert wide.code.slots < 400
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_half_precision_is_read_and_written_with_float32_between(dtype):
+    def model(x, w, senders, receivers):
+        rows = jnp.tanh(x[senders] - x[receivers]) @ w
+        return rows, jax.ops.segment_sum(jnp.sin(rows), receivers, len(x))
+
+    x, w, ends = normal(20, 19).astype(dtype), normal(19, 21).astype(dtype), arrays()[2:]
+    got = jax.jit(accelerate(model))(x, w, *ends)
+    assert {x.dtype for x in got} == {np.dtype(dtype)}
+    assert TAPE_TARGET in lowered(accelerate(model), x, w, *ends)
+    jax.tree.map(assert_close, got, jax.jit(model)(np.float32(x), np.float32(w), *ends))

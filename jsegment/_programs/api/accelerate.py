@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import numbers
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jsegment._programs import call
 from jsegment._programs.api import frameworks
 from jsegment._programs.api.tracing import trace
-from jsegment._programs.policy import Limits
+from jsegment._programs.cost import Limits
+from jsegment._programs.staging import stages
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,16 +45,52 @@ def accelerate(fn: Callable[P, T], *, max_edge_bytes: int | None = None) -> Call
     number = isinstance(max_edge_bytes, numbers.Real) and not isinstance(max_edge_bytes, bool)
     if max_edge_bytes is not None and not (number and max_edge_bytes >= 0):
         raise ValueError(f"max_edge_bytes is {max_edge_bytes!r}. Pass a number of bytes, or None.")
-    limits = Limits(None if max_edge_bytes is None else int(min(max_edge_bytes, sys.maxsize)))
-    # A module stays a pytree, so that its parameters get their gradients.
+    return within(
+        Limits(None if max_edge_bytes is None else int(min(max_edge_bytes, sys.maxsize))), fn
+    )
+
+
+def within(limits: Limits, fn: Callable[P, T]) -> Callable[P, T]:
     if not jax.tree_util.all_leaves([fn]):
-        return jax.tree_util.Partial(_Accelerated(limits), fn)
+        return _Module(_Accelerated(limits), fn)
+    return functools.update_wrapper(_Function(_Accelerated(limits), fn), fn, updated=())
 
-    @functools.wraps(fn, updated=())
-    def accelerated(*args: P.args, **kwargs: P.kwargs) -> T:
-        return _Accelerated(limits)(fn, *args, **kwargs)
 
-    return accelerated
+def _no_attribute(name: str) -> AttributeError:
+    return AttributeError(
+        f"accelerate returns a function, which has no attribute {name!r}. Wrap the method or the "
+        "step that does the work, as in accelerate(model.apply), and keep the object as it is."
+    )
+
+
+@jax.tree_util.register_pytree_node_class
+class _Module(jax.tree_util.Partial):
+    """A module stays a pytree, so that its parameters get their gradients."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise _no_attribute(name)
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return self.args, self.func
+
+    @classmethod
+    def tree_unflatten(cls, function: Any, arguments: Any) -> "_Module":
+        return cls(function, *arguments)
+
+
+class _Function:
+    def __init__(self, accelerated: Callable[..., Any], fn: Callable[..., Any]) -> None:
+        self._run = functools.partial(accelerated, fn)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self._run(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a function does, it becomes a method in a class."""
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        raise _no_attribute(name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +102,7 @@ class _Accelerated:
             return fn(*args, **kwargs)
         try:
             with trace(fn, args, kwargs) as traced:
-                return traced.finish(call.run(traced.program, self.limits, *traced.inputs))
+                return traced.finish(stages.run(traced.program, self.limits, *traced.inputs))
         except Exception as error:
             if frameworks.changed_a_closure(error):
                 error.add_note("Pass each NNX object that fn changes to it as an argument.")

@@ -2,99 +2,56 @@
 
 import math
 import os
-import re
-import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
-from jax.core import ShapedArray, Tracer
+from jax import lax
+from jax.core import Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jsegment._backends import cpu, decide, decide_product, memory_of_device, platform_name
+from jsegment._backends import memory_of_device, platform_name
 from jsegment._backends.choice import Platform, Route
-from jsegment._backends.spec import Operands, Roles, Shapes, Spec
-from jsegment._primitive import matrices, pairs
-from jsegment._primitive.core import primitive
-from jsegment._primitive.lowering import REWRITES
-from jsegment._programs import call, jaxprs, spellings
+from jsegment._programs import cost, pipeline, primitives
+from jsegment._programs.api import describe, memory, routes, sources
+from jsegment._programs.api.report import KERNEL, TAPE, XLA, Entry, Report, Step, report_of
 from jsegment._programs.api.tracing import trace
-from jsegment._programs.jaxprs import Atom
-from jsegment._programs.policy import Policy
-from jsegment._programs.regions import Region
-from jsegment._programs.rewriting import rewritten
-from jsegment._programs.rules import PassedOver
-from jsegment._programs.tapes.fusing import Fused
+from jsegment._programs.ir import jaxprs
+from jsegment._programs.ir.atoms import Atom, bytes_of, is_static, size_of
+from jsegment._programs.passes.context import Moved, Note, PassedOver, Planned
+from jsegment._programs.primitives import rule_of
+from jsegment._programs.primitives.regions import Runner, region_p
+from jsegment._programs.primitives.rule import Kind
+from jsegment._programs.staging import call
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
-
-
-class Step(NamedTuple):
-    function: str
-    work: str
-    runs_on: str
-    reason: str
-    source: str
-    plan: str = ""
-
-
-class Report(tuple[Step, ...]):
-    def __repr__(self) -> str:
-        lines = (
-            f"{s.source}: {s.function}: {s.work} runs on {s.runs_on}: {s.reason}"
-            + (s.plan and f". Its plan: {s.plan}")
-            for s in self
-        )
-        return "\n".join(lines) or "There are no segment ops."
-
-
-class _Where(NamedTuple):
-    platform: Platform
-    memory: int | None
-    source: str
-    scope: str = ""
-    accelerated: bool = False
-    hidden_by: str | None = None  # The outermost primitive around it that is not entered.
-
-    def at(self, equation: JaxprEqn) -> "_Where":
-        scope = "/".join(filter(None, (self.scope, str(equation.source_info.name_stack))))
-        platform, mesh = (
-            self.platform,
-            next(
-                (x.aval.sharding.mesh for x in equation.outvars if hasattr(x.aval, "sharding")),
-                None,
-            ),
-        )
-        if mesh is not None and mesh.manual_axes:
-            sizes = (n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
-            platform = Platform(platform.name, math.prod(sizes))
-        return self._replace(
-            platform=platform, scope=scope, source=_source(equation) or self.source
-        )
-
-    def step(self, work: str, runs_on: str, reason: str) -> Step:
-        return Step(self.scope or "Segments", work, runs_on, reason, self.source)
+_NARROWER = 8  # Rows that are so many times narrower than the widest of a region are no burden.
+_OUTSIDE = "it is not inside jsegment.accelerate. Wrap the function in that"
+_STACKED = (
+    "JAX differentiated this {} before accelerate saw it, so it keeps every row for the gradient. "
+    "Write grad(accelerate(f)), and not accelerate(grad(f))"
+)
 
 
 def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
-    """Lists each segment op that `jax.jit(fn)` would run: where it is, what runs it, and why.
+    """Says what `jax.jit(fn)` would run: where each segment op is, what runs it, and why.
 
     Nothing is run. The arguments' devices decide the platform, and a `jax.ShapeDtypeStruct` may
-    stand for an array. Arguments that are not arrays reach `fn` as they are. For `accelerate`,
-    `edge_map` and `edge_reduce` it lists the regions, the moved products, and the scatters that
-    were passed over too.
+    stand for an array. Arguments that are not arrays reach `fn` as they are.
 
     Returns:
-        A report that prints a line for each pass over the rows, so a softmax has three. It is a
-        tuple of steps, with the strings `source`, `function`, `work`, `runs_on` and `reason`, and
-        for a CPU kernel its `plan`.
+        A report. Printed, it is a summary: the step's memory, its dearest work by a cost model, and
+        why the largest parts that XLA runs are left to it. It is also a tuple with a step for each
+        pass over the rows, so a softmax has three, and for each region, moved product and scatter
+        that was passed over. A step has the strings `source`, `function`, `work`, `runs_on` and
+        `reason`, and for a CPU kernel its `plan`.
 
     Examples:
         >>> x, ids = jnp.ones((500, 4), jnp.int8), jnp.zeros(500, int)
-        >>> jsegment.explain(jsegment.segment_sum, x, ids, 9)  # doctest: +ELLIPSIS
-        <...: segment_sum: sum(ids int32[500], table int8[500,4]) -> int8[9,4] runs on xla: ...
+        >>> (step,) = jsegment.explain(jsegment.segment_sum, x, ids, 9)
+        >>> step.work, step.runs_on
+        ('sum(ids int32[500], table int8[500,4]) -> int8[9,4]', 'xla')
     """
     with trace(fn, args, kwargs) as traced:
         arrays = [x for x in (*traced.inputs, *traced.program.consts) if not isinstance(x, Tracer)]
@@ -106,171 +63,228 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     jaxpr = traced.program.jaxpr
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     caller = traceback.extract_stack(limit=2)[0]
-    source = f"{os.path.basename(caller.filename)}:{caller.lineno}"
-    return Report(_steps(live, _Where(platform, memory_of_device(device), source)))
+    reader = _Reader(memory_of_device(device))
+    try:
+        reader.read(live, _Where(platform, f"{os.path.basename(caller.filename)}:{caller.lineno}"))
+        before, after = (memory.temporaries(live, x) for x in ({}, reader.rewritten))
+    finally:
+        primitives.clear_caches()
+    return report_of(reader.steps, reader.entries, (before, after))
 
 
-def _source(equation: JaxprEqn) -> str | None:
-    """The innermost line of the user's own, or else of another library."""
-    frames = getattr(equation.source_info.traceback, "frames", ())
-    others = [x for x in frames if not x.file_name.startswith(jaxprs.LIBRARY_FOLDERS)]
-    own = (x for x in others if not x.file_name.startswith(_INSTALLED))
-    frame = next(own, next(iter(others), None))
-    return frame and f"{os.path.basename(frame.file_name)}:{frame.line_num}"
+class _Where(NamedTuple):
+    platform: Platform
+    source: str
+    scope: str = ""
+    trips: int = 1
+    accelerated: bool = False
+    hidden_by: str | None = None  # The outermost primitive around it that is not entered.
 
-
-def _steps(jaxpr: Jaxpr, outer: _Where) -> Iterator[Step]:
-    for equation in jaxpr.eqns:
-        inner = list(jaxprs_in_params(equation.params))
-        if equation.primitive is call.primitive:
-            yield from _rewrites(equation, outer.at(equation))
-            continue
-        if equation.primitive in (primitive, pairs.primitive, matrices.primitive):
-            yield from _calls(equation, outer.at(equation))
-        elif equation.primitive.name in (*jaxprs.SCATTER_PRIMITIVES, *spellings.PRIMITIVES):
-            yield from _untaken(equation, outer.at(equation))
-            continue
-        if choices := equation.params.get("branches_platforms"):
-            name = outer.platform.name
-            inner = [inner[[not each or name in each for each in choices].index(True)]]
-        if equation.primitive.name == "shard_map":
-            yield from _on_each_device(equation, outer.at(equation))
-            continue
-        hides = None if equation.primitive.name in call.BODIES else equation.primitive.name
-        for each in inner:
-            yield from _steps(each, outer.at(equation)._replace(hidden_by=outer.hidden_by or hides))
-
-
-def _untaken(equation: JaxprEqn, where: _Where) -> Iterator[Step]:
-    """What no rule has seen. A rule accounts for the scatters that it passes over."""
-    name = equation.primitive.name
-    if where.hidden_by:
-        reason = f"it is inside {where.hidden_by}, which accelerate does not enter. Put it in there"
-    elif not where.accelerated:
-        reason = "it is not inside jsegment.accelerate. Wrap the function in that"
-    elif name in spellings.PRIMITIVES:
-        reason = "a kernel takes it only on CPU, and for one large matrix of floats at a time"
-    else:
-        return
-    frames = getattr(equation.source_info.traceback, "frames", ())
-    callers = (x.file_name for x in frames if not x.file_name.startswith(jaxprs.LIBRARY_FOLDERS[0]))
-    if not next(callers, "").startswith(jaxprs.LIBRARY_FOLDERS[1]):
-        yield where._replace(scope=where.scope or "jax").step(
-            _described(equation), Route.xla.value, reason
+    def at(self, equation: JaxprEqn) -> "_Where":
+        scope = "/".join(filter(None, (self.scope, str(equation.source_info.name_stack))))
+        shardings = (x.aval.sharding for x in equation.outvars if hasattr(x.aval, "sharding"))
+        platform, mesh = self.platform, next((x.mesh for x in shardings), None)
+        if mesh is not None and mesh.manual_axes:
+            sizes = (n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
+            platform = Platform(platform.name, math.prod(sizes))
+        return self._replace(
+            platform=platform, scope=scope, source=sources.source_of(equation) or self.source
         )
 
 
-def _on_each_device(equation: JaxprEqn, where: _Where) -> list[Step]:
+class _Reader:
+    def __init__(self, device_memory: int | None) -> None:
+        self.steps: list[Step] = []
+        self.entries: list[Entry] = []
+        self.rewritten: dict[Jaxpr, Jaxpr] = {}
+        self._memory = device_memory
+        self._causes: dict[tuple[object, object], str] = {}  # By traceback and primitive.
+
+    def read(self, jaxpr: Jaxpr, outer: _Where) -> None:
+        solid, readers = cost.written_out(jaxpr.eqns), jaxprs.readers_of(jaxpr)
+        machine = cost.Machine() if outer.platform.name == "cpu" else cost.DEVICE
+        for equation in jaxpr.eqns:
+            rule, inner = rule_of(equation), list(jaxprs_in_params(equation.params))
+            if equation.primitive is region_p:
+                continue
+            if equation.primitive is call.primitive:
+                self._call(equation, outer.at(equation))
+            elif equation.primitive in routes.PRIMITIVES:
+                self._segment_op(equation, outer.at(equation), machine)
+            elif inner and rule.kind is not Kind.scatter:
+                self._stacked(equation, readers, outer.at(equation))
+                self._bodies(equation, inner, outer.at(equation))
+            else:
+                self._on_xla(equation, outer, cost.time_of(equation, solid, machine))
+
+    def _add(self, where: _Where, work: str, runs_on: str, reason: str, plan: str = "") -> None:
+        self.steps.append(
+            Step(where.scope or "Segments", work, runs_on, reason, where.source, plan)
+        )
+
+    def _count(
+        self, where: _Where, engine: str, work: str, time: float, cause: str = "", held: int = 0
+    ) -> None:
+        self.entries.append(
+            Entry(engine, where.source, work, cause, time * where.trips, where.trips, held)
+        )
+
+    def _segment_op(self, equation: JaxprEqn, where: _Where, machine: cost.Machine) -> None:
+        passes = list(routes.routes_of(equation, where.platform))
+        for work, route, reason, plan in passes:
+            self._add(where, work, route.value, reason, plan)
+            time = cost.time_of_kernel(equation, machine) / len(passes)
+            is_native = route is not Route.xla
+            self._count(
+                where,
+                KERNEL if is_native else XLA,
+                describe.short(work),
+                time,
+                "" if is_native else reason,
+            )
+
+    def _on_xla(self, equation: JaxprEqn, outer: _Where, time: float) -> None:
+        rule, cause = rule_of(equation), self._causes.get(_key(equation), "")
+        if rule.kind is Kind.scatter and (reason := _why_unseen(equation, outer)):
+            where, cause = outer.at(equation), reason
+            self._add(
+                where._replace(scope=where.scope or "jax"),
+                describe.in_full(equation),
+                Route.xla.value,
+                reason,
+            )
+        if time:
+            self._count(outer.at(equation), XLA, describe.in_brief(equation), time, cause)
+
+    def _bodies(self, equation: JaxprEqn, inner: list[Jaxpr], where: _Where) -> None:
+        if choices := equation.params.get("branches_platforms"):
+            inner = [inner[[not x or where.platform.name in x for x in choices].index(True)]]
+        if equation.primitive.name == "shard_map":
+            _on_each_device(equation, lambda: self.read(inner[0], where))
+            return
+        length = equation.params["length"] if equation.primitive is lax.scan_p else 1
+        is_entered = rule_of(equation).bodies or equation.primitive.is_high(
+            *(x.aval for x in equation.invars), **equation.params
+        )
+        where = where._replace(
+            trips=where.trips * (length if isinstance(length, int) else 1),
+            hidden_by=where.hidden_by or (None if is_entered else equation.primitive.name),
+        )
+        for body in inner:
+            self.read(body, where)
+
+    def _stacked(
+        self, equation: JaxprEqn, readers: dict[Atom, list[JaxprEqn | None]], where: _Where
+    ) -> None:
+        """The residuals that one loop of a gradient hands to the other."""
+        name = equation.primitive.name
+        calls = [x for x in jaxprs.walk([equation]) if x.primitive is call.primitive]
+        if (
+            name not in ("scan", "shard_map")
+            or not calls
+            or any(x.params["limits"].is_derived for x in calls)
+        ):
+            return
+
+        def is_backward(reader: JaxprEqn | None) -> bool:
+            return (
+                reader is not None
+                and reader.primitive is equation.primitive
+                and "transpose" in str(reader.source_info.name_stack)
+            )
+
+        residuals = (
+            x for x in equation.outvars if is_static([x]) and any(map(is_backward, readers[x]))
+        )
+        if held := sum(map(bytes_of, residuals)):
+            self._count(where, XLA, f"the residuals of a {name}", 0, _STACKED.format(name), held)
+
+    def _call(self, equation: JaxprEqn, where: _Where) -> None:
+        program, limits = equation.params["program"], equation.params["limits"]
+        if not limits.wants_blocks:
+            where = where._replace(scope="/".join(filter(None, (where.scope, "accelerate"))))
+        machine = call.machine_for(limits, where.platform, self._memory)
+        with equation.ctx.manager:
+            self.rewritten[program], notes = pipeline.rewrite(program, machine, compiles=False)
+        for note in notes:
+            self._note(note, machine, where)
+        self.read(self.rewritten[program], where._replace(accelerated=True, hidden_by=None))
+        for note in (x for x in notes if isinstance(x, PassedOver) and x.is_scatter):
+            reason = f"it was passed over, since {note.reason}"
+            self._add(
+                where.at(note.equation), describe.in_full(note.equation), Route.xla.value, reason
+            )
+
+    def _note(self, note: Note, machine: cost.Machine, where: _Where) -> None:
+        if isinstance(note, Moved):
+            reason = f"it is taken {note.when}, on fewer rows"
+            self._add(
+                where.at(note.equation),
+                f"the product in {describe.in_full(note.equation)}",
+                "the nodes",
+                reason,
+            )
+        elif isinstance(note, PassedOver):
+            self._causes.setdefault(_key(note.equation), note.reason)
+        elif note.region.runner is not Runner.xla or (note.load.held and note.is_of_edges):
+            self._region(note, machine, where._replace(trips=where.trips * note.trips))
+
+    def _region(self, plan: Planned, machine: cost.Machine, outer: _Where) -> None:
+        region, load = plan.region, plan.load
+        where, brief = outer.at(describe.main_equation(region)), describe.region_in_brief(plan)
+        self._add(where, *describe.region(plan, machine))
+        if region.runner is Runner.tape:
+            self._count(where, TAPE, brief, cost.time_on_tape(load, machine))
+        elif region.block:
+            work = f"{brief}, in {describe.blocks(plan)}"
+            self._count(where, XLA, work, cost.time_on_xla(load, machine), plan.reason or "")
+        else:
+            cause = ", ".join(filter(None, (plan.reason, describe.start_of_blocks(machine))))
+            self._causes |= dict.fromkeys(map(_key, region.body.eqns), cause)
+        for value, reader in plan.kept.items() if plan.is_of_edges else ():
+            is_wide = size_of(value) * _NARROWER > load.widest
+            if (
+                isinstance(reader, JaxprEqn)
+                and is_wide
+                and reader.primitive not in routes.PRIMITIVES
+            ):
+                cause = self._causes.setdefault(_key(reader), describe.end_of_region(reader))
+                source, work = outer.at(reader).source, describe.in_brief(reader)
+                self.entries.append(Entry(XLA, source, work, cause, calls=0, held=bytes_of(value)))
+
+
+def _key(equation: JaxprEqn) -> tuple[object, object]:
+    return equation.source_info.traceback, equation.primitive
+
+
+def _why_unseen(scatter: JaxprEqn, where: _Where) -> str | None:
+    """For one that no pass has seen. They account for those that they pass over."""
+    if sources.is_ours(scatter) or rule_of(scatter).indices is rule_of(scatter).decompose is None:
+        return None
+    if where.hidden_by:
+        return f"it is inside {where.hidden_by}, which accelerate does not enter. Put it in there"
+    if not where.accelerated:
+        return _OUTSIDE
+    return (
+        rule_of(scatter).decompose
+        and "a kernel takes it only on CPU, and for one large matrix of floats at a time"
+    )
+
+
+def _on_each_device(equation: JaxprEqn, read: Callable[[], None]) -> None:
     """A rewrite traces new equations, which needs the axes that they will have."""
-    params, steps = equation.params, list[Step]()
-    (body,) = jaxprs_in_params(params)
-    inputs: list[Atom] = body.invars
+    params = equation.params
+    inputs: list[Atom] = next(iter(jaxprs_in_params(params))).invars
     outer = jax.sharding.get_abstract_mesh().manual_axes
     inner = next((x.aval.sharding.mesh.manual_axes for x in inputs), ())
-    split = jax.shard_map(
-        lambda: steps.extend(_steps(body, where)),
-        mesh=params["mesh"],
-        axis_names=frozenset(inner) - frozenset(outer),
-        in_specs=(),
-        out_specs=None,
-        check_vma=params["check_vma"],
-    )
-    jax.eval_shape(split)
-    return steps
-
-
-def _rewrites(equation: JaxprEqn, where: _Where) -> Iterator[Step]:
-    program, limits = equation.params["program"], equation.params["limits"]
-    if not limits.wants_blocks:
-        where = where._replace(scope="/".join(filter(None, (where.scope, "accelerate"))))
-    with jaxprs.bits_of(program), equation.ctx.manager:
-        jaxpr, account = rewritten(program, limits, where.platform, where.memory)
-    for moved, when in account.moved:
-        reason = f"it is taken {when}, on fewer rows"
-        yield where.at(moved).step(f"the product in {_described(moved)}", "the nodes", reason)
-    for region in account.regions:
-        yield _region(region, account.policy, where)
-    yield from _steps(jaxpr, where._replace(accelerated=True, hidden_by=None))
-    for scatter, why in account.passed_over:
-        reason = (why is PassedOver.platform and account.policy.no_kernels) or why.value
-        yield where.at(scatter).step(
-            _described(scatter), Route.xla.value, f"it was passed over, since {reason}"
+    names = frozenset(inner) - frozenset(outer)
+    jax.eval_shape(
+        jax.shard_map(
+            read,
+            mesh=params["mesh"],
+            axis_names=names,
+            in_specs=(),
+            out_specs=None,
+            check_vma=params["check_vma"],
         )
-
-
-def _described(equation: JaxprEqn) -> str:
-    given, made = (
-        ", ".join(x.aval.str_short() for x in each) for each in (equation.invars, equation.outvars)
     )
-    return f"{equation.primitive.name}({given}) -> {made}"
-
-
-def _region(region: Region, policy: Policy, where: _Where) -> Step:
-    load, steps = region.load, region.steps
-    sinks = [step.equation for step in steps if step.sinks]
-    ends = dict.fromkeys(
-        [
-            *(x.primitive.name for x in sinks),
-            *region.kept.values(),
-        ]
-    )
-    names = re.sub(r"jsegment\w*", "a segment op", " and ".join(ends))
-    work = f"a region of {len(steps)} equations on {region.family.edges:,} edges, ended by {names},"
-    kept = sum(map(jaxprs.bytes_of, region.kept))
-    before = _amount(load.held + kept)
-    where = where.at((sinks or [steps[-1].equation])[0])
-    if region.block:
-        taped = {id(x) for each in region.work if isinstance(each, Fused) for x in each.steps}
-        runs_on = f"{-(-load.length // region.block):,} blocks"
-        runs_on = f"a native tape of {len(taped)} of them, in {runs_on}" if taped else runs_on
-        after = _amount(load.held * region.block // load.length + kept)
-        return where.step(
-            work,
-            runs_on,
-            f"it holds {after} and not {before}",
-        )
-    why = (
-        "too little to gain from blocks"
-        if policy.limit is None
-        else f"and blocks start where the program would hold {_amount(policy.limit)}"
-    )
-    return where.step(work, "all the edges at once", f"it holds {before}, {why}")
-
-
-def _amount(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB" if size >= 10**5 else f"{size:,} bytes"
-
-
-def _calls(equation: JaxprEqn, where: _Where) -> Iterator[Step]:
-    avals = [cast(ShapedArray, x.aval) for x in equation.invars]
-    results = [cast(ShapedArray, x.aval) for x in equation.outvars]
-    if equation.primitive is matrices.primitive:
-        route, reason = decide_product(equation.params["product"], where.platform)
-        given = ", ".join(x.str_short() for x in avals[2:])
-        yield where.step(f"product({given}) -> {results[0].str_short()}", route.value, reason)
-    elif equation.primitive is pairs.primitive:
-        halves = pairs.split(avals, equation.params["calls"])
-        both = [(x.spec, cast(Shapes, Operands.named(x.roles, own))) for own, x in halves]
-        native = all(decide(*each, where.platform).route is Route.cpu for each in both)
-        together = cpu.plan(*both) if native else ""
-        for (own, params), result in zip(halves, results, strict=True):
-            for step in _passes(own, result, where, *params):
-                yield step._replace(plan=", else ".join(filter(None, (together, step.plan))))
-    else:
-        yield from _passes(avals, results[0], where, **equation.params)
-
-
-def _passes(
-    avals: Sequence[ShapedArray], result: ShapedArray, where: _Where, roles: Roles, spec: Spec
-) -> Iterator[Step]:
-    shapes = Operands.named(roles, avals)
-    route, reason, _ = decide(spec, shapes, where.platform)
-    if route in (Route.passes, Route.masking):
-        plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
-        passes = jax.make_jaxpr(REWRITES[route], static_argnums=0)(spec, plain)
-        for step in _steps(passes.jaxpr, where):
-            yield step._replace(source=where.source)
-    else:
-        given = ", ".join(f"{role} {x.str_short()}" for role, x in shapes.present().items())
-        step = where.step(f"{spec.op.name}({given}) -> {result.str_short()}", route.value, reason)
-        yield step._replace(plan=cpu.plan((spec, shapes)) if route is Route.cpu else "")

@@ -9,7 +9,7 @@ import jax
 
 
 def only_initialises() -> bool:
-    """Haiku and linen keep the parameters that they make where nothing can fetch them from a trace."""
+    """Haiku and linen keep new parameters where nothing can fetch them from a trace."""
     if (scope := _linen_scope()) and scope.get_flag("initializing"):
         return True
     with contextlib.suppress(KeyError, ValueError):  # It is not imported, or not running.
@@ -47,7 +47,8 @@ class State:
         """Whether its changes are kept: an NNX object, or a part of the running linen module."""
         root = getattr(_linen_scope(), "root", None)
         scope = getattr(part, "__dict__", {}).get("scope", part)
-        return self.is_object(part) or (type(scope) is type(root) and root and scope.root is root)
+        is_scope = root is not None and type(scope) is type(root)
+        return self.is_object(part) or (is_scope and getattr(scope, "root", None) is root)
 
     def enter(self, leaves: list[object]) -> Any:
         return self.nnx.to_tree(leaves, ctxtag=self) if self.nnx else leaves

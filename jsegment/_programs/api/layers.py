@@ -17,7 +17,7 @@ from jsegment._frontend.segments import Segments, read_ends
 from jsegment._ops.gather import REDUCTIONS
 from jsegment._programs.api import messages
 from jsegment._programs.api.messages import Ending, Inputs, Message, PyTree
-from jsegment._programs.policy import Limits
+from jsegment._programs.cost import Limits
 
 
 def edge_map(

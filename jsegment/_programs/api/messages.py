@@ -12,18 +12,21 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
+from jsegment._backends.choice import Platform
 from jsegment._backends.spec import Op, Scale
 from jsegment._backends.xla import narrow
 from jsegment._backends.xla_scatter import align, scaled
-from jsegment._dtypes import INT32, accumulator, is_inexact
+from jsegment._dtypes import accumulator, is_inexact
 from jsegment._frontend.arrays import fill_as, values
 from jsegment._ops.descriptions import Reduction
 from jsegment._primitive import collectives, winners
 from jsegment._primitive.edges import Edges, Terms
-from jsegment._programs import call, jaxprs
+from jsegment._programs import cost
 from jsegment._programs.api import frameworks
 from jsegment._programs.api.tracing import trace
-from jsegment._programs.policy import Limits, is_large
+from jsegment._programs.cost import Limits
+from jsegment._programs.ir import atoms, jaxprs
+from jsegment._programs.staging import stages
 
 PyTree = Any  # JAX has no type for one.
 Message = Callable[[PyTree, PyTree, PyTree], PyTree]
@@ -128,17 +131,19 @@ def _by_platform(
     program: ClosedJaxpr,
     limits: Limits,
 ) -> Sequence[Array]:
-    atoms = (x for each in jaxprs.walk(program.eqns) for x in each.outvars)
-    arrays = (x for x in (*program.jaxpr.invars, *atoms) if jaxprs.is_static([x]))
-    widest = max(map(jaxprs.size_of, arrays), default=0)
+    made = (x for equation in jaxprs.walk(program.eqns) for x in equation.outvars)
+    arrays = (x for x in (*program.jaxpr.invars, *made) if atoms.is_static([x]))
+    widest = max(map(atoms.size_of, arrays), default=0)
+    on_cpu, elsewhere = (
+        cost.is_large(widest, cost.machine_for(limits, Platform(x))) for x in ("cpu", "cuda")
+    )
 
-    def way(on_cpu: bool) -> list[Array]:
-        blocks = is_large(widest, limits, on_cpu)
-        return call.run(jaxprs.traced(lambda: finish(outputs(), blocks), []), limits)
+    def way(blocks: bool) -> list[Array]:
+        return stages.run(jaxprs.traced(lambda: finish(outputs(), blocks), []), limits)
 
-    if is_large(widest, limits, True) == is_large(widest, limits, False):
-        return way(True)
-    return lax.platform_dependent(cpu=lambda: way(True), default=lambda: way(False))
+    if on_cpu == elsewhere:
+        return way(on_cpu)
+    return lax.platform_dependent(cpu=lambda: way(on_cpu), default=lambda: way(elsewhere))
 
 
 def mapped(fill_value: ArrayLike | None, graph: Edges, rows: Array, blocks: bool) -> Array:
@@ -180,7 +185,7 @@ def _extremes(op: Op, graph: Edges, rows: Array) -> Array:
     wins = align(lax.iota(np.int32, rows.shape[0]), rows) == winner
     ties = wins | (rows >= extreme if op is Op.max else rows <= extreme) | jnp.isnan(rows)
     total, count = (
-        graph.reduce(x.dtype, Terms(x)) for x in (jnp.where(ties, rows, 0), ties.astype(INT32))
+        graph.reduce(x.dtype, Terms(x)) for x in (jnp.where(ties, rows, 0), ties.astype(rows.dtype))
     )
     return _moving_like(best, scaled(total, count, Scale.mean))
 

@@ -11,8 +11,8 @@ from jax.extend.core import ClosedJaxpr
 
 from jsegment._dtypes import is_number
 from jsegment._frontend.arrays import as_array
-from jsegment._programs import jaxprs
 from jsegment._programs.api import frameworks, leaks
+from jsegment._programs.ir import jaxprs
 
 Rebuild = Callable[[Sequence[object]], Any]
 

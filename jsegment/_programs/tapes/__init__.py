@@ -1,13 +1,13 @@
-"""Compiles the arithmetic of one edge into a *tape*, which a kernel runs with edges in its lanes.
+"""Compiles the work of one row into a *tape*, which a kernel runs with rows in its vector lanes.
 
-`fusing.py` picks the equations of a region that go on a tape, and `calling.py` takes them through
-these steps. Here is `x * w + y`, where `w` is a scalar and the others have four columns:
+`compile.py` takes a region through these steps. Here is `x * w + y`, where `w` has one column and
+the others have four:
 
-    symbols.py      n6..9 = n1..4 × n5                 n14..17 = n6..9 + n10..13
-    simplifying.py  n14..17 += n1..4 × n5              n14..17 += n10..13
-    grouping.py     three loads, two instructions of four items, and a store
-    scheduling.py   load x, load w, multiply, load y, add, store
-    slots.py        s7..10 = s2..5 × s6                s7..10 += s3..6
+    scalarize.py  n7..10 = n2..5 × n6              n15..18 = n7..10 + n11..14
+    simplify.py   n15..18 = n2..5 × n6 + n11..14
+    vectorize.py  three loads, one instruction of four items, and a store
+    schedule.py   load x, load w, load y, combine, store
+    allocate.py   s11..14 = s7..10 + s2..5 × s6
 
-`_backends/tape.py` encodes the result.
+`ports.py` has the arrays that a tape reads and writes, and `_backends/tape.py` its format.
 """

@@ -133,7 +133,8 @@ JSEGMENT_EXPORT XLA_FFI_Error* jsegment_product_handler(XLA_FFI_CallFrame* frame
 JSEGMENT_EXPORT const char* jsegment_best_isa() {
 #if defined(__x86_64__) && defined(JSEGMENT_X86_VARIANTS)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512cd")) {
     return "avx512";
   }
   // Every processor with both of these also has F16C, which older compilers cannot ask about.

@@ -10,7 +10,11 @@
 
 namespace jsegment {
 
-constexpr bool kSpecialises = true, kHasPermute = true;
+constexpr bool kSpecialises = true, kHasPermute = true, kFusesProducts = true;
+
+JSEGMENT_INLINE __m128 load_block(const void* from) {
+  return _mm_loadu_ps(static_cast<const float*>(from));
+}
 
 JSEGMENT_INLINE __m128i in_low_half(Vector<uint16_t, 4> bits) {
   return _mm_cvtsi64_si128(bit_cast<int64_t>(bits));
@@ -65,6 +69,14 @@ JSEGMENT_INLINE Vector<int32_t, 8> permute(Vector<int32_t, 8> values, Vector<int
 
 constexpr int kVectorBytes = 64, kRegisters = 32;
 constexpr bool kHasMasks = true;
+
+template <class Address>
+JSEGMENT_INLINE Vector<float, 16> load_blocks(const Address& address) {
+  __m512 all = _mm512_broadcast_f32x4(load_block(address(0)));
+  all = _mm512_insertf32x4(all, load_block(address(1)), 1);
+  all = _mm512_insertf32x4(all, load_block(address(2)), 2);
+  return _mm512_insertf32x4(all, load_block(address(3)), 3);
+}
 
 JSEGMENT_INLINE Vector<uint32_t, 16> zero_extend(Vector<uint8_t, 16> bytes) {
   return (Vector<uint32_t, 16>)_mm512_cvtepu8_epi32((__m128i)bytes);
@@ -125,6 +137,11 @@ JSEGMENT_INLINE void store_masked<8>(float* to, uint8_t mask, Vector<float, 8> v
 
 constexpr int kVectorBytes = 32, kRegisters = 16;
 constexpr bool kHasMasks = false;
+
+template <class Address>
+JSEGMENT_INLINE Vector<float, 8> load_blocks(const Address& address) {
+  return _mm256_set_m128(load_block(address(1)), load_block(address(0)));
+}
 
 JSEGMENT_INLINE Vector<uint32_t, 16> zero_extend(Vector<uint8_t, 16> bytes) {
   const __m128i low = (__m128i)bytes, high = _mm_unpackhi_epi64(low, low);

@@ -10,7 +10,14 @@
 namespace jsegment {
 
 constexpr int kVectorBytes = 16, kRegisters = 16;
-constexpr bool kSpecialises = false, kHasMasks = false, kHasPermute = false;
+constexpr bool kSpecialises = false, kHasMasks = false, kHasPermute = false, kFusesProducts = false;
+
+template <class Address>
+JSEGMENT_INLINE Vector<float, 4> load_blocks(const Address& address) {
+  Vector<float, 4> block;
+  std::memcpy(&block, address(0), sizeof block);
+  return block;
+}
 
 #ifdef __SSE2__
 JSEGMENT_INLINE unsigned below(Vector<int32_t, 4> a, Vector<int32_t, 4> b) {

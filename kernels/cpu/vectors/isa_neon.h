@@ -11,7 +11,14 @@
 namespace jsegment {
 
 constexpr int kVectorBytes = 16, kRegisters = 32;
-constexpr bool kSpecialises = true, kHasMasks = false, kHasPermute = true;
+constexpr bool kSpecialises = true, kHasMasks = false, kHasPermute = true, kFusesProducts = true;
+
+template <class Address>
+JSEGMENT_INLINE Vector<float, 4> load_blocks(const Address& address) {
+  Vector<float, 4> block;
+  std::memcpy(&block, address(0), sizeof block);
+  return block;
+}
 
 JSEGMENT_INLINE Vector<uint32_t, 4> zero_extend(Vector<uint16_t, 4> bits) {
   return (Vector<uint32_t, 4>)vmovl_u16((uint16x4_t)bits);

@@ -4,6 +4,8 @@
 //   kVectorBytes, kRegisters  The size of a vector register, and how many there are.
 //   kSpecialises              Whether loops that only add speed are worth their time to compile.
 //   kHasMasks, kHasPermute    Whether load_masked and store_masked exist, and `permute` is quick.
+//   kFusesProducts            Whether add_product rounds once.
+//   load_blocks(address)      A vector of floats whose i-th 16 bytes are those at address(i).
 #pragma once
 
 #include <cstring>

@@ -16,6 +16,14 @@ JSEGMENT_INLINE void prefetch(const void* base, int64_t offset, int64_t bytes) {
   }
 }
 
+// The same for lines that will be written, which another core may hold.
+JSEGMENT_INLINE void prefetch_to_write(const void* base, int64_t offset, int64_t bytes) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
+  for (int64_t done = 0; done < bytes; done += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + done), 1, 3);
+  }
+}
+
 // The same for a count of cache lines, which may be a constant.
 template <class Count>
 JSEGMENT_INLINE void prefetch_row(const void* matrix, int64_t offset, Count lines) {

@@ -1,155 +1,264 @@
 """The interpreter of tapes: its functions, its sums, and what it refuses."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
-from jsegment import edge_map, edge_reduce
 from jsegment._backends import cpu, tape
-from jsegment._backends.tape import Access, Code, Instruction, Port, Tape
-from jsegment._programs import policy
+from jsegment._backends.tape import Access, Code, Port, Tape
+from jsegment._programs.primitives import TABLE
+from jsegment._programs.primitives.rule import Kind
 from tests import oracle
 from tests.backends.routes.forcing import MARKS
-from tests.support import assert_close, normal, random_ids
+from tests.support import accelerate_for, assert_close, integers, normal, random_ids
 
 pytestmark = [*MARKS, pytest.mark.lenient, pytest.mark.usefixtures("x64")]
 each_float = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+FLOAT, INT = np.dtype(np.float32), np.dtype(np.int32)
+# What may stand around a tape, to feed it and to take its results.
+AROUND = {"constant", "custom_call", "reshape", "transpose", "slice", "concatenate", "pad"}
+AROUND |= {"broadcast_in_dim", "convert", "bitcast_convert"}
 
 
-@pytest.fixture
-def on_a_tape(monkeypatch):
-    monkeypatch.setattr(policy, "_NARROWEST_TAPE_ROW", 1)
-    monkeypatch.setattr(policy, "takes_tape", lambda effort: True)
-
-    def run(function, *arrays, without=()):
-        program = jax.jit(function).lower(*arrays)
-        assert cpu.TAPE_TARGET in program.as_text()
-        assert not [x for x in without if f"hlo.{x} " in program.as_text()]
-        return np.asarray(program.compile()(*arrays))
-
-    return run
+def on_a_tape(function, *arrays, around=AROUND):
+    """A call costs nothing here, so that a few rows are enough."""
+    program = jax.jit(accelerate_for(function, call_flops=-(2**40))).lower(*arrays)
+    text = program.as_text()
+    assert cpu.TAPE_TARGET in text
+    assert not set(re.findall(r"(?:stable|c)hlo\.(\w+) ", text)) - around
+    return jax.tree.map(np.asarray, program.compile()(*arrays))
 
 
-def _by_row(function):
-    def mapped(*rows):
-        ends = np.zeros((2, len(rows[0])), np.int32)
-        return edge_map(lambda _, __, rows: function(*rows), *ends, edges=rows, block_size=128)
+def by_row(function, *columns):
+    """Its results on a tape, and on XLA."""
 
-    return mapped
+    def gathered(ids, *columns):
+        return function(*(x.at[ids].get(mode="clip", wrap_negative_indices=False) for x in columns))
+
+    arrays = np.arange(len(columns[0]), dtype=np.int32), *columns
+    return on_a_tape(gathered, *arrays), jax.jit(gathered)(*arrays)
 
 
-UNARY = [lax.exp, lax.expm1, lax.log, lax.log1p, lax.tanh, lax.sin, lax.cos, lax.erf, lax.logistic]
-UNARY += [lax.sqrt, lax.rsqrt, lax.abs, lax.floor, lax.ceil, lax.neg, lax.square]
-UNARY += [lambda x: x**7, lambda x: x**-2, lambda x: x**0, lambda x: x / 3, lambda x: 1e30 * x]
-BINARY = [lax.add, lax.sub, lax.mul, lax.div, lax.pow, lax.max, lax.min]
-BINARY += [lax.lt, lax.le, lax.gt, lax.ge, lax.eq, lax.ne, lambda a, b: jnp.where(a < 1, a, b)]
-BINARY += [lambda a, b: (a < 1) & (b > 0), lambda a, b: (a < 1) | ~(b > 0)]
+def _functions(arity):
+    """Those of the table that this JAX has, and that take so many floats and nothing else."""
+    functions = {}
+    for primitive, rule in TABLE.items():
+        function = getattr(lax, getattr(primitive, "name", ""), None)
+        if function and rule.kind is Kind.elementwise and rule.scalar:
+            try:
+                jax.eval_shape(function, *[np.ones(1)] * arity)
+            except (TypeError, ValueError, IndexError):
+                continue
+            functions[primitive.name] = function
+    return functions
+
+
+# XLA's own are off by tens of ulps or more somewhere.
+EXACT = {name: getattr(np, name) for name in ("log1p", "expm1", "exp2", "sinh", "cosh", "tanh")}
+EXACT |= {f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh", "sin", "cos")}
+UNARY = {f"x**{y}": lambda x, y=y: x**y for y in (7, -2, 0, 2.0, 2.5)}
+UNARY |= {"third": lambda x: x / 3, "large": lambda x: 1e30 * x, "even": jnp.round}
+UNARY |= {
+    f"as {x.__name__}": lambda y, x=x: y.astype(x).astype(y.dtype)
+    for x in (np.int32, bool, np.float16, jnp.bfloat16)
+}
+BINARY = {
+    "where": lambda a, b: jnp.where(a < 1, a, b),
+    "and": lambda a, b: (a < 1) & (b > 0),
+    "or": lambda a, b: (a < 1) | ~(b > 0),
+    "xor": lambda a, b: (a < 1) ^ (b > 0),
+    "clamp": lambda a, b: lax.clamp(-b, a, b),
+}
+
+
+def _assert_alike(got, expected, ulps):
+    for name in expected:
+        eps = np.finfo(got[name].dtype).eps if got[name].dtype.kind == "f" else 0
+        # XLA flushes what is subnormal, and its functions flush a little more.
+        tiny = 1e3 * np.finfo(got[name].dtype).tiny if eps else 0
+        # It is near a root that these lose their relative accuracy.
+        slack = ulps * eps if name in ("lgamma", "digamma", "sinpi", "cospi", "tanpi") else tiny
+        a, b = (np.asarray(x[name]).astype(float) for x in (got, expected))
+        np.testing.assert_allclose(a, b, rtol=ulps * eps, atol=slack, err_msg=name)
 
 
 @each_float
-def test_each_function_is_within_a_few_ulps_of_xla(dtype, on_a_tape):
-    def functions(a, b):
-        rows = [*(f(a) for f in UNARY), *(f(a, b).astype(dtype) for f in BINARY)]
-        return jnp.stack(rows, -1)[..., None].sum(-1)
-
-    values = dtype([0, 1, -1, 2, np.inf, -np.inf, np.nan, 1e-4, -1e-4, 30, -30, *normal(14) * 3])
-    a, b = (x.reshape(-1, 1) for x in np.meshgrid(values, values))
-    got = on_a_tape(
-        _by_row(functions),
-        a,
-        b,
-        without=("tanh", "power", "sqrt", "floor", "sine"),
+def test_each_function_of_one_float_is_within_a_few_ulps(dtype):
+    functions = _functions(1) | UNARY
+    assert len(functions) > 40
+    sizes = np.float64(
+        [0, 0.5, 1, 1.5, 2, 2.5, 1e-4, 1e-30, 30, 88.5, 127.8, 709.5, 3e9, 1e30, np.inf, np.nan]
     )
-    expected = np.array(jax.jit(functions)(a, b))
-    with np.errstate(all="ignore"):  # XLA's own is off by 40 ulps in float64.
-        expected[..., UNARY.index(lax.log1p)] = np.log1p(a)
-    np.testing.assert_allclose(got, expected, rtol=8 * np.finfo(dtype).eps)
+    spread = normal(600) * 10 ** np.linspace(-3, 1.5, 600)
+    x = dtype([*sizes, *-sizes, *spread])
+    got, expected = by_row(lambda x: {name: f(x) for name, f in functions.items()}, x)
+    with np.errstate(all="ignore"):
+        expected |= {name: f(x.astype(np.longdouble)).astype(dtype) for name, f in EXACT.items()}
+    expected["digamma"] = np.where(x == 0, -np.copysign(np.inf, x), expected["digamma"])
+    # The error of an exponential grows with its argument, in XLA's as in ours.
+    loose = {
+        name: expected.pop(name)
+        for name in ("erfc", "lgamma", "digamma", "exp2m1")
+        if name in expected
+    }
+    _assert_alike(got, expected, ulps=8)
+    _assert_alike(got, loose, ulps=256)
+
+
+@each_float
+def test_each_function_of_two_floats_is_within_a_few_ulps(dtype):
+    functions = _functions(2) | BINARY
+    assert {"pow", "atan2", "rem", "max", "ne"} <= functions.keys()
+    values = dtype([0, -0.0, 1, -1, 2, np.inf, -np.inf, np.nan, 1e-4, -1e-4, 30, -30, 1e20])
+    values = np.concatenate([values, normal(14, dtype=dtype) * 3])
+    a, b = (x.ravel() for x in np.meshgrid(values, values))
+    _assert_alike(*by_row(lambda *x: {name: f(*x) for name, f in functions.items()}, a, b), ulps=8)
+
+
+@each_float
+def test_each_function_of_integers_is_exact(dtype):
+    names = "add sub mul div rem max min lt le gt ge eq ne bitwise_and bitwise_or bitwise_xor"
+    names += " shift_left shift_right_arithmetic shift_right_logical"
+
+    def functions(a, b, x):
+        results = {name: getattr(lax, name)(a, b) for name in names.split()}
+        results |= {f.__name__: f(a) for f in (lax.neg, lax.abs, lax.sign, lax.bitwise_not)}
+        results |= {"cases": lax.select_n(b & 3, a, b, -a, a + b), "floor": a // 7, "mod": a % 7}
+        as_float = lax.bitcast_convert_type(a & 0x3FFF_FFFF | 0x0080_0000, np.float32)
+        results["bits"] = lax.bitcast_convert_type(as_float * 2, np.int32)
+        # The float gives the lanes their dtype.
+        return {name: jnp.where(x > 0, y, ~y) for name, y in results.items()} | {"x": a + x}
+
+    values = np.int32([0, 1, -1, 2, -2, 7, -7, 31, 32, 33, 2**24 + 1, 2**31 - 1, -(2**31)])
+    a, b = (x.ravel() for x in np.meshgrid(values, values))
+    _assert_alike(*by_row(functions, a, b, np.ones(len(a), dtype)), ulps=0)
+
+
+@each_float
+def test_reductions_along_a_row(dtype):
+    def functions(x):
+        reductions = (jnp.sum, jnp.prod, jnp.max, jnp.min, jnp.cumsum, jnp.cumprod)
+        results = {f.__name__: f(x, 1) for f in reductions}
+        results |= {f.__name__: f(x, 1, np.int32) for f in (lax.argmax, lax.argmin)}
+        results |= {f.__name__: f(x, 1, reverse=True) for f in (lax.cummax, lax.cummin)}
+        return results | {"any": (x > 2).any(1), "all": (x > -3).all(1)}
+
+    x = integers(300, 7, dtype=dtype)
+    x[::9, 3], x[::18, 1] = np.nan, np.nan
+    _assert_alike(*by_row(functions, x), ulps=0)
 
 
 def _outer(rows, weights):
     return (rows[:, :, None] * weights[:, None]).reshape(len(rows), -1)
 
 
-def _summed(x, w, senders, ids, block_size=128):
-    options = {"sources": x, "edges": w, "block_size": block_size}
-    return edge_reduce(lambda x, _, w: _outer(x, w), senders, ids, 9, **options)
+def _reduced(kind, x, w, senders, ids):
+    return getattr(jax.ops, f"segment_{kind}")(_outer(jnp.abs(x[senders] - w[:, :1]), w), ids, 9)
 
 
 @each_float
 @pytest.mark.parametrize("ordered", [True, False])
-@pytest.mark.parametrize(("edges", "width"), [(131, 1), (256, 16), (333, 37)])
-def test_sums_with_padding(edges, width, ordered, dtype, on_a_tape):
+@pytest.mark.parametrize(
+    ("kind", "edges", "width"),
+    [("sum", 131, 1), ("sum", 256, 16), ("sum", 333, 37), ("max", 333, 1), ("min", 131, 7)],
+)
+def test_reductions_with_padding(kind, edges, width, ordered, dtype):
     x, w = normal(9, width, dtype=dtype), normal(edges, 3, dtype=dtype)
     senders, ids = random_ids(edges, 9, seed=1), random_ids(edges, 4, ordered=ordered, padding=0.02)
     w[ids < 0] = np.nan
-    expected = oracle.reduce("sum", _outer(x[senders].astype(float), w), ids, 9, 0)
-    assert_close(on_a_tape(_summed, x, w, senders, ids), expected)
+    empty = {"sum": 0, "max": -np.inf, "min": np.inf}[kind]
+    expected = oracle.reduce(
+        kind, _outer(np.abs(x[senders] - w[:, :1]), w.astype(float)), ids, 9, 0
+    )
+    expected[4:] = empty
+    step, around = functools.partial(_reduced, kind), AROUND | {"add", "maximum", "minimum"}
+    assert_close(on_a_tape(step, x, w, senders, ids, around=around), expected)
 
 
 @pytest.mark.parametrize("others", [0, 0.5])
-def test_a_hub_of_100_000_edges(others, on_a_tape):
-    x, w = np.float32([[0.1, 1 / 3]]), np.ones((100_000, 2), np.float32)
+def test_a_hub_of_100_000_edges(others):
+    x, w = np.float32([[1.1, 4 / 3]]), np.ones((100_000, 2), np.float32)
     ids = np.int32(np.random.default_rng(0).random(len(w)) < others)
-    got = on_a_tape(lambda *x: _summed(*x, 4096), x, w, 0 * ids, ids)
-    np.testing.assert_allclose(got[0], x[0].repeat(2).astype(float) * (ids == 0).sum(), rtol=1e-6)
+    step = functools.partial(_reduced, "sum")
+    got = on_a_tape(step, x, w, 0 * ids, ids, around=AROUND | {"add"})
+    expected = (x[0] - 1).repeat(2).astype(float) * (ids == 0).sum()
+    np.testing.assert_allclose(got[0], expected, rtol=1e-6)
 
 
-def test_a_difference_of_near_inputs_stays_exact(on_a_tape):
+@each_float
+@pytest.mark.parametrize(("inputs", "outputs"), [(4, 4), (7, 33), (70, 17), (130, 40)])
+def test_a_matrix_and_its_gradient(inputs, outputs, dtype):
+    def layer(x, w, ids):
+        rows = jnp.abs(x.at[ids].get(mode="clip", wrap_negative_indices=False))
+        return (results := rows @ w), rows.T @ results
+
+    x, w = integers(333, inputs, dtype=dtype), integers(inputs, outputs, dtype=dtype)
+    ids = random_ids(333, 333)
+    got = on_a_tape(layer, x, w, ids)
+    jax.tree.map(np.testing.assert_array_equal, got, layer(jnp.asarray(x), w, ids))
+
+
+def test_a_difference_of_near_inputs_stays_exact():
     def gaps(a, b):
-        return ((a - b) * 0.3 + b * b * 1e-15)[..., None].sum(-1)
+        return (a - b) * 0.3 + b * b * 1e-15
 
     a = 1e6 + np.abs(normal(300, 4))
-    got = on_a_tape(_by_row(gaps), a, a[::-1])
-    assert_close(got, gaps(a.astype(float), a[::-1].astype(float)))
+    assert_close(by_row(gaps, a, a[::-1])[0], gaps(a.astype(float), a[::-1].astype(float)))
 
 
-def _instruction(code, results, operands, **others):
-    return Instruction(code, np.array(results, int), np.array(operands, int), **others)
+PORTS = Port(Access.rows, INT, 3, 1), Port(Access.table, FLOAT, 2, 2), Port(Access.sum, FLOAT, 2, 1)
+# The opcode, items, terms, result, port and place of each, and its operands.
+LOAD, GATHER = ("load", 1, 0, 2, 0, 0, []), ("gather", 2, 0, 3, 1, 0, [2])
+TIMES = "products", 1, 1, 5, 0, 0, [1, 3, 4]
+BEGIN, SCATTER = ("begin", 1, 0, 0, 2, 0, [2]), ("scatter", 1, 0, 0, 2, 0, [5])
 
 
-PORTS = Port(Access.clamped, 2), Port(Access.summed, 1)
-LOAD = _instruction(Code.load, [2, 3], [[], []], place=(0, 0))
-TIMES = _instruction(Code.products, [4], [[1, 2, 3]], factors=(0.5,))
-STORE = _instruction(Code.store, [], [[4]], place=(1, 0))
+def _tape(steps=(LOAD, GATHER, TIMES, BEGIN, SCATTER), factors=(1, 0.5), slots=6, **changes):
+    headers = np.array([(tape.opcodes().get(x[0], 999), *x[1:-1]) for x in steps])
+    code = Code(headers, np.array([y for x in steps for y in x[-1]]), np.array(factors), slots)
+    return Tape(**{"dtype": FLOAT, "rows": 3, "task_rows": 32, "ports": PORTS} | changes, code=code)
 
 
-def _run(steps=(LOAD, TIMES, STORE), ports=PORTS, slots=5, edges=3, **changes):
-    ids = np.int32([[-5], [0], [99]])
-    operands = {"senders": ids, "table": np.float32([[2, 3], [4, 5]]), "ids": 0 * ids}
-    operands |= {"totals": np.ones((2, 1))} | changes
-    given = Tape(ports, steps, slots), edges, np.dtype(np.float32)
-    return np.asarray(jax.jit(lambda *x: tape.run(*given, x))(*operands.values())[0])
+def _run(table=np.float32([[2, 3], [4, 5]]), **changes):  # noqa: B008
+    def call(*arrays):
+        return tape.run(_tape(**changes), arrays, [jax.typeof(arrays[1])])[0]
+
+    return np.asarray(jax.jit(call)(np.int32([[1], [0], [1]]), table))
 
 
 def test_a_tape_by_hand():
-    assert _run().tolist() == [[1 + 3 + 3 + 10], [1]]
-    assert str(Tape(PORTS, (LOAD, TIMES, STORE), 5)).splitlines() == [
-        "port 0: clamped × 2",
-        "port 1: summed × 1",
-        "load port 0 from column 0: s2 s3",
-        "products 0.5: s4 <- s1 s2 s3",
-        "store port 1 from column 0: s4",
+    assert _run().tolist() == [[3], [10 + 10]]
+    assert list(_tape().listing())[2:4] == [
+        "port 2: sum float32[2,1]",
+        "s2 = load items=1 terms=0 port=0+0",
     ]
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"slots": 4}, "number out of range"),
-        ({"slots": 2**40}, "too many slots"),
-        ({"edges": 4}, "wrong size"),
-        ({"steps": (TIMES, LOAD, STORE)}, "read too soon"),
-        ({"steps": (LOAD, TIMES)}, "not stored"),
-        ({"steps": (LOAD, TIMES._replace(factors=(1, 1)))}, "cut short"),
-        ({"steps": (LOAD._replace(place=(0, 1)), TIMES, STORE)}, "number out of range"),
-        ({"steps": (LOAD, TIMES, STORE._replace(place=(0, 0)))}, "the wrong way"),
-        ({"steps": (LOAD, TIMES._replace(results=np.array([0])), STORE)}, "number out of range"),
+        ({"slots": 5}, "number out of range"),
+        ({"slots": 2**40}, "number out of range"),
+        ({"rows": 4}, "wrong size"),
+        ({"task_rows": 33}, "not whole chunks"),
+        ({"dtype": np.dtype(float)}, "wrong dtype"),
+        ({"factors": (1,)}, "wrong number of factors"),
+        ({"steps": (GATHER, LOAD)}, "read too soon"),
+        ({"steps": (LOAD, GATHER, TIMES, BEGIN)}, "not stored"),
+        ({"steps": (LOAD, GATHER, TIMES, SCATTER)}, "number out of range"),
+        ({"steps": (LOAD, GATHER, TIMES, BEGIN, SCATTER, SCATTER)}, "no tile of its own"),
+        ({"steps": (LOAD, GATHER, (*TIMES[:-1], [1, 3]))}, "wrong number of operands"),
+        ({"steps": (LOAD, ("gather", 2, 0, 3, 1, 1, [2]))}, "number out of range"),
+        ({"steps": (LOAD, ("gather", 1, 0, 3, 0, 0, [2]))}, "the wrong way"),
+        ({"steps": (("load", 1, 0, 1, 0, 0, []),)}, "number out of range"),
+        ({"steps": (("unknown", 1, 0, 2, 0, 0, []),)}, "number out of range"),
         ({"table": np.ones((2, 1), np.float32)}, "wrong size"),
-        ({"table": np.ones((0, 2), np.float32)}, "wrong size"),
         ({"table": np.ones((2, 2), np.float16)}, "wrong dtype"),
-        ({"ids": np.zeros((2, 1), np.int32)}, "wrong size"),
     ],
 )
 def test_a_malformed_tape_is_refused(changes, message):

@@ -1,0 +1,1 @@
+"""Jaxprs and scalar symbols, with no knowledge of what any primitive means."""

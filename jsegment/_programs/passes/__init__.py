@@ -1,0 +1,1 @@
+"""Each file has a pass from jaxpr to jaxpr. `pipeline.py` gives their order."""
