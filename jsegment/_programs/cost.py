@@ -41,6 +41,9 @@ _ROWS_FOR_GRADIENTS = 512
 # On a small graph a task is longer, and keeps totals of its own.
 _CACHED_TOTALS_BYTES = 2**19
 _OWN_TOTALS_BYTES, _MOST_OWN_TOTALS, _EDGES_PER_OWN_TOTAL = 2**23, 2**17, 16
+# To compile one operation of a tape takes as long as so many flops. A tape that saves no memory
+# must repay that within so many calls.
+_COMPILING, _CALLS_TO_REPAY = 2**19, 1000
 # A matrix with a smaller side or fewer entries is taken term by term.
 NARROWEST_MATRIX, SPARSEST_MATRIX = 4, 0.3
 
@@ -182,6 +185,11 @@ def time_on_tape(load: Load, machine: Machine) -> float:
     transposes = load.moved / 2 * _OPERATION
     work = (load.flops + transposes) * lanes * idle
     return machine.call_flops + work + load.moved * machine.flops_per_byte
+
+
+def tape_pays(load: Load, operations: float, machine: Machine) -> bool:
+    saved = time_on_xla(load, machine) - time_on_tape(load, machine)
+    return saved * _CALLS_TO_REPAY >= operations * _COMPILING
 
 
 def time_of(equation: JaxprEqn, solid: Collection[Var], machine: Machine) -> float:

@@ -127,9 +127,8 @@ def test_other_platforms_and_exports_get_blocks():
 )
 def test_where_tapes_start_and_end(edges, channels, runs_on):
     report = explain(accelerate_for(coupled, longest_tape=2**15), *arrays(edges, channels))
-    assert {x for x in ("tape", "blocks") for step in report if x in step.runs_on} == {runs_on} - {
-        ""
-    }
+    found = {x for x in ("tape", "blocks") for step in report if x in step.runs_on}
+    assert found == {runs_on} - {""}
     assert ("a tape has at most 32,768" in str(report)) == (runs_on == "blocks")
 
 
@@ -142,6 +141,19 @@ def test_xla_keeps_a_matrix_far_beyond_the_cache(width, is_on_tape):
     report = explain(accelerate(layer), *shapes, jax.ShapeDtypeStruct((9999,), np.int32))
     assert ("native tape" in told(report)) == is_on_tape
     assert ("XLA is faster with a matrix" in str(report)) != is_on_tape
+
+
+@pytest.mark.parametrize(("nodes", "is_on_tape"), [(32, False), (40, True)])
+def test_a_long_tape_needs_enough_rows_to_repay_its_compiling(nodes, is_on_tape):
+    def attention(x, w, ids):
+        messages = jnp.tanh(x[:, 0][ids] - x[:, 0][ids[::-1]])
+        x = x + jax.ops.segment_sum(messages, ids[::-1], nodes)[:, None] * jnp.ones(x.shape)
+        return jnp.tanh(jax.nn.softmax((x @ w) @ x.mT) @ x @ w).sum(1)
+
+    shapes = (jax.ShapeDtypeStruct(x, np.float32) for x in ((nodes, 32, 128), (128, 128)))
+    ids = jax.ShapeDtypeStruct((20 * nodes,), np.int32)
+    report = explain(accelerate(attention), *shapes, ids)
+    assert any("nodes," in x.work and "tape" in x.runs_on for x in report) == is_on_tape
 
 
 def tapes_of(function, *arguments):

@@ -10,7 +10,11 @@ from jsegment._programs.ir.builder import LIBRARY_FOLDERS
 
 _STANDARD, _INSTALLED = (sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib"))
 # Models are built from these, so a line in one says less than that of its caller.
-_FRAMEWORKS = frozenset({"e3j", "e3nn_jax", "equinox", "flax", "haiku", "optax"})
+_PACKAGES = ("e3j", "e3nn_jax", "e3x", "equinox", "flax", "haiku", "optax")
+_FRAMEWORKS = (
+    *(os.path.join(_INSTALLED, name, "") for name in _PACKAGES),
+    os.path.join(_INSTALLED, "jraph", "_src", "utils.py"),
+)
 
 
 def source_of(equation: JaxprEqn) -> str | None:
@@ -19,7 +23,9 @@ def source_of(equation: JaxprEqn) -> str | None:
     frames = [
         x for x in frames if _package(x) or not x.file_name.startswith((_STANDARD, "<frozen"))
     ]
-    frame = next((x for x in frames if _package(x) not in _FRAMEWORKS), next(iter(frames), None))
+    frame = next(
+        (x for x in frames if not x.file_name.startswith(_FRAMEWORKS)), next(iter(frames), None)
+    )
     if frame is None:
         return None
     return "/".join(

@@ -298,8 +298,8 @@ class Planner:
                 f"a row takes about {operations:,.0f} operations, "
                 f"and a tape has at most {machine.longest_tape:,}"
             )
-        if not is_needed and cost.time_on_xla(load, machine) < cost.time_on_tape(load, machine):
-            return "XLA is as fast on so little work"
+        if not is_needed and not cost.tape_pays(load, operations, machine):
+            return "XLA is about as fast on so few rows"
         return None
 
     def _operations(self, own: Draft) -> float:
