@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 KERNEL_SOURCES = $(shell find kernels -name '*.h' -o -name '*.cc' -o -name CMakeLists.txt)
 CXX_SOURCES = $(shell find kernels tests -name '*.h' -o -name '*.cc')
 
-.PHONY: demo test lint format docs bench gpu gpu-programs limits wheel check-packages clean
+.PHONY: demo test lint format docs bench bench-published gpu gpu-programs limits wheel check-packages clean
 .PHONY: test-arm sanitize sanitize-tapes sanitize-memory sanitize-threads
 
 demo: $(VENV)/.jsegment $(VENV)/.group-demo
@@ -37,6 +37,11 @@ BENCH = --write docs
 bench: $(VENV)/.jsegment $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks $(BENCH)
 	$(BIN)/python -m benchmarks.gpu.ops --write docs
+
+# These packages need an older JAX, so they have their own environment.
+bench-published:
+	$(MAKE) VENV=.venv-published .venv-published/.group-published .venv-published/.jsegment
+	.venv-published/bin/python -m benchmarks.ecosystem $(BENCH)
 
 # It uses no network, so $(PYTHON) must already have JAX for CUDA. See docs/gpu.md.
 GPU_OUT ?= build

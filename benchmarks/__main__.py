@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from benchmarks import (
+    ecosystem,
     family,
     gather,
     layers,
@@ -24,7 +25,7 @@ SUITES = {
     "Whole models": models.cases,
     "Untouched models": untouched.main_cases,
     "Other untouched models": untouched.other_cases,
-    "Other spellings": spellings.cases,
+    "Other scatters": spellings.cases,
     "Layers": layers.cases,
     **{f"Widths on {name}": functools.partial(gather.sweep, name) for name in gather.SWEPT},
     "Molecular dynamics": reductions.molecular,
@@ -37,18 +38,18 @@ SUITES = {
 }
 # The page of results: each heading, with a regular expression for its 'suite: workload'.
 PAGE = {
-    "Untouched models": (
+    "Graph networks and potentials under accelerate": (
         "^Untouched|^Other untouched models: "
         r"(?!jraph.G(AT|raphConv)|weighted|(GATv2|edge MLP), 1k).*accelerate\(grad\)"
     ),
-    "Other spellings": "^Other spellings: (?!conjugate gradients on segment_sum)",
-    "Layers": "^Whole models|^Layers: .*(tolokers|20k rows)",
-    "Single ops": "^Reductions|^Gathers and statistics",
-    "Where it gains little": (
-        "^In the cache: (sorted max|unsorted sum), 300 → 30 × 1,|^Widths on 1M.* × (5|64),"
+    "Sparse products and lookups under accelerate": (
+        "^Other scatters: (?!conjugate gradients on segment_sum)"
     ),
+    "Layers": "^Whole models|^Layers: .*(tolokers|20k rows)",
+    "Single ops": "^Reductions|^Gathers and statistics|^Widths on 1M.* × (5|64),",
+    "Tiny calls": "^In the cache: (sorted max|unsorted sum), 300 → 30 × 1,",
 }
-CHARTED = ("Untouched models", "Gathers and statistics", "Reductions")
+CHARTED = ("Gathers and statistics", "Reductions")
 
 
 def main() -> None:
@@ -62,13 +63,13 @@ def main() -> None:
     if arguments.brief:
         print(f"\n{report.BRIEF_HEADER}")
         suites = ("Untouched models", "Reductions", "Gathers and statistics")
-        for case in (case for suite in suites for case in SUITES[suite]()):
+        for case in (ecosystem.shown(), *(case for suite in suites for case in SUITES[suite]())):
             print(report.brief_row(timing.measure(case, rounds=7, peers=False)), flush=True)
         return
 
     bandwidth = timing.bandwidth()
     setting = report.machine(bandwidth)
-    print(f"Times in ms, on {setting}.\n\n{report.HEADER}")
+    print(f"On {setting}.\n\n{report.HEADER}")
     results: dict[str, list[timing.Result]] = {suite: [] for suite in SUITES}
     chosen = "|".join([*PAGE.values(), "^Widths"]) if arguments.write else arguments.only
     for suite, cases in SUITES.items():
@@ -79,10 +80,10 @@ def main() -> None:
     if arguments.write:
         named = {f"{suite}: {x.case.name}": x for suite in results for x in results[suite]}
         page = {
-            heading: [result for name, result in named.items() if re.search(pattern, name)]
+            heading: report.table(x for name, x in named.items() if re.search(pattern, name))
             for heading, pattern in PAGE.items()
         }
-        report.write_tables(arguments.write / "results-cpu.md", "CPU results", setting, page)
+        report.write_page(arguments.write / "results-cpu.md", "CPU results", "bench", setting, page)
         draw(arguments.write, setting, results)
 
 

@@ -1,11 +1,13 @@
 """Draws the results."""
 
+import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from matplotlib import rcParams
 from matplotlib.figure import Figure
 
+from benchmarks.report import times
 from benchmarks.timing import BASELINE, OURS, Result
 
 rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jsegment", "font.size": 9})
@@ -14,24 +16,24 @@ BLUE, GREY = "#1f6fb2", "#b8b8b8"
 
 def speedups(path: Path, setting: str, results: Iterable[Result]) -> None:
     results = list(results)
-    figure = Figure(figsize=(10, 1 + 0.36 * len(results)), layout="constrained")
+    figure = Figure(figsize=(10, 1 + 0.3 * len(results)), layout="constrained")
     axes = figure.subplots()
-    peers = [result.best_peer for result in results]
-    for label, color, shift, others in (
-        ("over the best peer", BLUE, -0.2, peers),
-        ("over jax.ops", GREY, 0.2, [BASELINE] * len(results)),
+    alone = [(at, 0.6, x, BASELINE) for at, x in enumerate(results) if not x.best_peer]
+    paired = [(at, x, x.best_peer) for at, x in enumerate(results) if x.best_peer]
+    for label, color, bars in (
+        ("over plain JAX", BLUE, alone + [(at - 0.2, 0.4, x, BASELINE) for at, x, _ in paired]),
+        ("over the best other library", GREY, [(at + 0.2, 0.4, x, y) for at, x, y in paired]),
     ):
-        ratios = [result.speedup(other) for result, other in zip(results, others, strict=True)]
-        places = [at + shift for at in range(len(results))]
-        bars = axes.barh(places, [x - 1 for x in ratios], 0.4, left=1, color=color, label=label)
-        named = others if color == BLUE else [""] * len(results)
-        texts = [f"{ratio:.2f}× {name}" for ratio, name in zip(ratios, named, strict=True)]
-        axes.bar_label(bars, texts, padding=2, fontsize=8)
+        for number, (place, height, result, other) in enumerate(bars):
+            ratio, name = result.speedup(other), "" if other == BASELINE else other
+            legend = None if number else label
+            bar = axes.barh(place, ratio - 1, height, left=1, color=color, label=legend)
+            axes.bar_label(bar, [f"{times(ratio)} {name}"], padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.set_yticks(range(len(results)), [result.case.name for result in results])
-    axes.set(xlabel="jsegment's speed-up", ylim=(len(results) - 0.4, -0.6))
+    axes.set(xlabel="jsegment's speed-up on CPU", ylim=(len(results) - 0.4, -0.6))
     axes.margins(x=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside lower right", ncols=2)
@@ -56,5 +58,5 @@ def widths(path: Path, setting: str, sweeps: Mapping[str, Mapping[int, Result]])
 
 
 def _save(figure: Figure, path: Path, setting: str) -> None:
-    figure.suptitle(setting, fontsize=9)
+    figure.suptitle(textwrap.fill(setting, 130), fontsize=9)
     figure.savefig(path, metadata={"Date": None}, bbox_inches="tight")

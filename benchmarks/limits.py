@@ -16,11 +16,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 import jsegment
 from benchmarks import inputs, report, timing
 from benchmarks.inputs import K, M
 from benchmarks.reductions import with_gradient
+
+
+def _edge_mlp(table: Array, senders: Array, receivers: Array, nodes: int) -> Array:
+    hidden = jnp.tanh(table[senders] - table[receivers]) @ table[: table.shape[1]]
+    return jax.ops.segment_sum(jnp.tanh(hidden / 8), receivers, nodes)
+
 
 # The function of (data, ids, segments), the rows, the segments, the width, and whether ids ascend.
 WORKLOADS: dict[str, tuple[Callable[..., Any], int, int, int, bool]] = {
@@ -31,6 +38,10 @@ WORKLOADS: dict[str, tuple[Callable[..., Any], int, int, int, bool]] = {
     "unsorted max": (jsegment.unsorted_segment_max, M, 50 * K, 64, False),
     "sorted max and gradient": (with_gradient(jsegment.segment_max), M, 50 * K, 64, True),
     "gather, sum and gradient": (with_gradient(jsegment.gather_reduce), M, 50 * K, 64, True),
+    "gather, MLP, sum and gradient": (
+        jsegment.accelerate(with_gradient(_edge_mlp)),
+        *(M, 50 * K, 64, True),
+    ),
 }
 
 
@@ -89,15 +100,16 @@ def main() -> None:
     folder = parser.parse_args().write
     lines = [
         "# Growth and limits\n",
-        f"Written by `make limits`, on {report.machine(timing.bandwidth())}. Memory is the most "
-        "that a call adds to the process, its results included. Ten times the segments can take "
-        "the totals or the table out of the cache, and then each row costs more.\n",
+        f"Written by `make limits`, on {report.machine(timing.bandwidth(), ())}. Memory is the "
+        "most that a call adds to the process, its results included. Time is a multiple of that at "
+        "the first size. Ten times the segments can take the totals or the table out of the cache, "
+        "and then each row costs more.\n",
         "| Workload | As given | 10× the rows | 10× the rows and segments |\n|---|--:|--:|--:|",
     ]
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name, (_, *size, _) in WORKLOADS.items():
             cells = [pool.apply(measure, (name, *more)) for more in ((1, 1), (10, 1), (10, 10))]
-            row = (f"{report.milliseconds(time)} ms, {peak / 1e6:.1f} MB" for time, peak in cells)
+            row = (f"{time / cells[0][0]:.1f}×, {peak / 1e6:.1f} MB" for time, peak in cells)
             lines.append(f"| {name}, {inputs.size(*size)} | {' | '.join(row)} |")
         lines.append(f"\n{pool.apply(past_int32)}\n")
     print("\n".join(lines))

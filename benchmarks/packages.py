@@ -1,5 +1,6 @@
 """Steps of published models, built as their packages ship them, with random weights."""
 
+import functools
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -10,37 +11,31 @@ import numpy as np
 from jax import Array
 
 from benchmarks import inputs
-
-CUTOFF = 5.0
-Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+from benchmarks.published import CUTOFF, Model, in_box
 
 
 class Step(NamedTuple):
-    """`around(wrap)` is the step, with `wrap` around the function that it differentiates."""
-
-    around: Callable[[Wrap], Callable[..., Any]]
+    function: Callable[..., Any]
     arguments: tuple[Any, ...]
 
-    @property
-    def plain(self) -> Callable[..., Any]:
-        return self.around(lambda function: function)
+
+def gradient(model: Model) -> Step:
+    return Step(jax.grad(model.loss), model.arguments)
 
 
-def gradient(loss: Callable[..., Array], *arguments: Any) -> Step:
-    return Step(lambda wrap: jax.grad(wrap(loss)), arguments)
-
-
-def water(side: int) -> Any:
-    """A periodic box of side³ molecules at the density of the liquid, as `ase.Atoms`."""
+def water(side: int) -> tuple[np.ndarray, np.ndarray, float]:
+    """The positions and elements of side³ molecules at the liquid's density, and their box."""
     rng, spacing = np.random.default_rng(0), 3.1
-    molecule, atoms = import_module("ase.build").molecule("H2O"), import_module("ase").Atoms()
-    for site in np.ndindex(side, side, side):
-        turned = molecule.copy()
-        turned.euler_rotate(*rng.uniform(0, 360, 3))
-        turned.translate(spacing * (np.array(site) + rng.normal(0, 0.03, 3)))
-        atoms += turned
-    atoms.cell, atoms.pbc = [side * spacing] * 3, True
-    return atoms
+    molecule = np.array([[0, 0, 0.119], [0, 0.763, -0.477], [0, -0.763, -0.477]])
+    sites = np.indices((side,) * 3).reshape(3, -1).T + rng.normal(0, 0.03, (side**3, 3))
+    turns = np.linalg.qr(rng.normal(size=(side**3, 3, 3))).Q
+    positions = spacing * sites[:, None] + molecule @ turns
+    return np.float32(positions.reshape(-1, 3)), np.int32([8, 1, 1] * side**3), side * spacing
+
+
+def water_for_ase(side: int) -> Any:
+    positions, numbers, box = water(side)
+    return import_module("ase").Atoms(numbers, positions, cell=[box] * 3, pbc=True)
 
 
 def force_field(name: str, **config: Any) -> Any:
@@ -54,7 +49,7 @@ def force_field(name: str, **config: Any) -> Any:
 
 def mlip(name: str, side: int = 4, **config: Any) -> Step:
     """The forces, on the padded graph that mlip's calculator for ASE makes."""
-    field, atoms = force_field(name, **config), water(side)
+    field, atoms = force_field(name, **config), water_for_ase(side)
     front = import_module("mlip.simulation.ase.mlip_ase_calculator")
     calculator = front.MLIPForceFieldASECalculator(atoms, 1.25, field, allow_nodes_to_change=True)
     graph = calculator._prepare_graph(atoms)
@@ -62,10 +57,10 @@ def mlip(name: str, side: int = 4, **config: Any) -> Step:
     def forces(parameters: Any, graph: Any) -> Array:
         return field.predictor.apply(parameters, graph).nodes.forces
 
-    return Step(lambda wrap: wrap(forces), (field.params, graph))
+    return Step(forces, (field.params, graph))
 
 
-def e3x(side: int, training: bool = False, features: int = 32, degree: int = 2) -> Step:
+def e3x_network(features: int = 32, degree: int = 2) -> Any:
     """Three message passes, as in e3x's tutorial on force fields."""
     e3x, linen = import_module("e3x"), import_module("flax.linen")
 
@@ -89,12 +84,12 @@ def e3x(side: int, training: bool = False, features: int = 32, degree: int = 2) 
                 x = e3x.nn.add(x, e3x.nn.Dense(features)(y))
             return e3x.nn.Dense(1, use_bias=False)(x).sum()
 
-    atoms, network = water(side), Network()
-    receivers, senders, cells = import_module("ase.neighborlist").neighbor_list(
-        "ijS", atoms, CUTOFF
-    )
-    positions, shifts = np.float32(atoms.positions), np.float32(cells @ atoms.cell)
-    graph = np.int32(atoms.numbers), shifts, np.int32(senders), np.int32(receivers)
+    return Network()
+
+
+def e3x(side: int, training: bool = False) -> Model:
+    (positions, numbers, box), network = water(side), e3x_network()
+    graph = numbers, *in_box(positions, box)[1:]
     parameters = jax.jit(network.init)(jax.random.key(0), positions, *graph)
 
     def energy(positions: Array, parameters: Any, *graph: Array) -> Array:
@@ -104,32 +99,50 @@ def e3x(side: int, training: bool = False, features: int = 32, degree: int = 2) 
         return (jax.grad(energy)(positions, parameters, *graph) ** 2).mean()
 
     if training:
-        return gradient(loss, parameters, positions, *graph)
-    return gradient(energy, positions, parameters, *graph)
+        return Model(loss, (parameters, positions, *graph))
+    return Model(energy, (positions, parameters, *graph))
 
 
-def lennard_jones(side: int, dense: bool = False) -> Step:
-    """jax-md's forces on side³ atoms, with their neighbour list given."""
+@functools.cache  # JAX cannot compare two of these lists, which have an array in a static field.
+def argon(side: int, dense: bool = False) -> tuple[Any, ...]:
+    """The positions of side³ atoms, and jax-md's neighbour list, energy and shift for them."""
     md = import_module("jax_md")
-    displacement, _ = md.space.periodic(1.1 * side)
+    displacement, shift = md.space.periodic(1.1 * side)
     lattice = 1.1 * np.indices((side,) * 3, np.float32).reshape(3, -1).T
-    positions = lattice + inputs.values(*lattice.shape) / 20
+    positions = jnp.asarray(lattice + inputs.values(*lattice.shape) / 20)
     lists, energy = md.energy.lennard_jones_neighbor_list(
         displacement, 1.1 * side, format=md.partition.Dense if dense else md.partition.Sparse
     )
-    return gradient(lambda x, near: energy(x, neighbor=near), positions, lists.allocate(positions))
+    return positions, lists.allocate(positions), energy, shift
 
 
-def jraphx(name: str, graph: inputs.Graph, heads: int = 4, width: int = 16) -> Step:
-    """The gradient of two attention layers."""
+def lennard_jones(side: int, dense: bool = False) -> Model:
+    positions, neighbours, energy, _ = argon(side, dense)
+    return Model(lambda x, neighbours: energy(x, neighbor=neighbours), (positions, neighbours))
+
+
+def attention_layers(name: str, heads: int = 4, width: int = 16) -> Any:
+    """Two of jraphx's, as an NNX module."""
     nnx, layer = import_module("flax.nnx"), getattr(import_module("jraphx.nn"), name)
-    layers = [layer(heads * width, width, heads=heads, rngs=nnx.Rngs(seed)) for seed in range(2)]
-    structure, parameters, rest = nnx.split(layers, nnx.Param, ...)
+
+    class Network(nnx.Module):  # type: ignore[misc, name-defined]
+        def __init__(self) -> None:
+            self.first, self.second = (
+                layer(heads * width, width, heads=heads, rngs=nnx.Rngs(seed)) for seed in range(2)
+            )
+
+        def __call__(self, x: Array, edges: Array) -> Array:
+            return jnp.tanh(self.second(jnp.tanh(self.first(x, edges)), edges))
+
+    return Network()
+
+
+def jraphx(name: str, graph: inputs.Graph) -> Model:
+    nnx = import_module("flax.nnx")
+    structure, parameters, rest = nnx.split(attention_layers(name), nnx.Param, ...)
 
     def loss(parameters: Any, x: Array, edges: Array) -> Array:
-        for convolution in nnx.merge(structure, parameters, rest, copy=True):
-            x = jnp.tanh(convolution(x, edges))
-        return (x**2).mean()
+        return (nnx.merge(structure, parameters, rest, copy=True)(x, edges) ** 2).mean()
 
-    x = inputs.values(graph.nodes, heads * width)
-    return gradient(loss, parameters, x, np.stack([graph.senders, graph.receivers]))
+    edges = np.stack([graph.senders, graph.receivers])
+    return Model(loss, (parameters, inputs.values(graph.nodes, 64), edges))

@@ -15,7 +15,7 @@ from jax import Array
 from benchmarks import inputs
 
 Weights = list[tuple[Array, Array]]
-_CUTOFF = 5.0
+CUTOFF = 5.0
 
 
 class Model(NamedTuple):
@@ -99,6 +99,21 @@ def simulator(nodes: int, edges: int, width: int = 128, steps: int = 10) -> Mode
     return Model(loss, (p, jraph.GraphsTuple(*features, receivers, senders, None, *sizes)))
 
 
+def indexed_product(nodes: int, edges: int, channels: int = 64, terms: int = 353) -> Model:
+    """A tensor product as e3j and mlip write it: its terms are picked and added by constants."""
+    rng = np.random.default_rng(0)
+    i, j, k = (rng.integers(size, size=terms) for size in (40, 16, 16))
+    coefficients = inputs.values(terms, 1)
+
+    def loss(p: Sequence[Array], senders: Array, receivers: Array) -> Array:
+        products = p[0][senders][:, j] * p[1][:, k, None] * coefficients
+        messages = jnp.zeros((edges, 40, channels)).at[:, i].add(products)
+        return (jax.ops.segment_sum(messages, receivers, nodes) ** 2).mean()
+
+    p = inputs.values(nodes, 16, channels), inputs.values(edges, 16, seed=1)
+    return Model(loss, (p, *_ends(nodes, edges)))
+
+
 class Crystal(NamedTuple):
     positions: np.ndarray
     shifts: np.ndarray  # What takes each edge's sender to its nearest periodic image.
@@ -109,11 +124,14 @@ class Crystal(NamedTuple):
 def crystal(side: int, spacing: float) -> Crystal:
     """A shaken cubic lattice in a periodic box, with an edge for each pair within the cutoff."""
     lattice = spacing * np.indices((side,) * 3, np.float32).reshape(3, -1).T
-    positions = lattice + inputs.values(*lattice.shape) * spacing / 10
+    return in_box(lattice + inputs.values(*lattice.shape) * spacing / 10, side * spacing)
+
+
+def in_box(positions: np.ndarray, box: float) -> Crystal:
     gaps = positions[:, None] - positions
-    shifts = -side * spacing * np.round(gaps / (side * spacing))
+    shifts = -box * np.round(gaps / box)
     distances = np.linalg.norm(gaps + shifts, axis=-1)
-    receivers, senders = np.nonzero((distances > 0) & (distances < _CUTOFF))
+    receivers, senders = np.nonzero((distances > 0) & (distances < CUTOFF))
     return Crystal(positions, shifts[senders, receivers], np.int32(senders), np.int32(receivers))
 
 
@@ -152,8 +170,7 @@ def potential(side: int, training: bool = False, layers: int = 4) -> Model:
             gaps = e3nn.IrrepsArray("1o", positions[senders] - positions[receivers] + shifts)
             lengths = e3nn.norm(gaps).array[:, 0]
             radial = (
-                e3nn.bessel(lengths, 8, _CUTOFF)
-                * e3nn.poly_envelope(5, 2, _CUTOFF)(lengths)[:, None]
+                e3nn.bessel(lengths, 8, CUTOFF) * e3nn.poly_envelope(5, 2, CUTOFF)(lengths)[:, None]
             )
             harmonics = e3nn.spherical_harmonics(range(4), gaps, True)
             x = e3nn.IrrepsArray("128x0e", linen.Embed(7, 128)(jnp.arange(len(positions)) % 7))

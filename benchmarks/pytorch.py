@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.inputs import Graph
 from benchmarks.timing import Run
 
 INSTALLED = importlib.util.find_spec("torch") is not None
@@ -108,3 +109,46 @@ def geometric(
         return [-rate * (g.T if g.ndim == 2 else g[0]) for g in torch.autograd.grad(loss, leaves)]
 
     return {name: functools.partial(step, *graph) for name, graph in graphs.items()}
+
+
+def attention_layers(name: str, graph: Graph, heads: int = 4, width: int = 16) -> dict[str, Run]:
+    """The gradient of `packages.attention_layers` in PyTorch Geometric, with its own weights."""
+    if importlib.util.find_spec("torch_geometric") is None:
+        return {}
+    layer = getattr(importlib.import_module("torch_geometric.nn"), name)
+    first, second = (layer(heads * width, width, heads) for _ in range(2))
+    x, edges = torch.randn(graph.nodes, heads * width), tensor(np.stack(graph[1:])).long()
+    return {"PyG": lambda: second(first(x, edges).tanh(), edges).tanh().square().mean().backward()}
+
+
+def mace(atoms: Any, config: Any, cutoff: float) -> dict[str, Run]:
+    """The forces from mace-torch, with the sizes in mlip's `config` and weights of its own."""
+    if importlib.util.find_spec("mace") is None:
+        return {}
+    from mace import data, modules, tools  # isort: skip  # It must come before e3nn.
+    from e3nn import o3
+
+    hidden = o3.Irreps(
+        [(config.num_channels, (x, (-1) ** x)) for x in range(config.node_symmetry + 1)]
+    )
+    model = modules.MACE(
+        r_max=cutoff,
+        num_bessel=8,
+        num_polynomial_cutoff=5,
+        max_ell=config.l_max,
+        interaction_cls=modules.RealAgnosticResidualInteractionBlock,
+        interaction_cls_first=modules.RealAgnosticInteractionBlock,
+        num_interactions=config.num_layers,
+        num_elements=2,
+        hidden_irreps=hidden,
+        MLP_irreps=o3.Irreps("16x0e"),
+        atomic_energies=np.zeros(2),
+        avg_num_neighbors=50,
+        atomic_numbers=[1, 8],
+        correlation=config.correlation,
+        gate=torch.nn.functional.silu,
+    ).requires_grad_(False)
+    elements = tools.AtomicNumberTable([1, 8])
+    system = data.AtomicData.from_config(data.config_from_atoms(atoms), elements, cutoff)
+    batch = tools.torch_geometric.Batch.from_data_list([system])
+    return {"mace-torch": lambda: model(batch.to_dict())["forces"]}

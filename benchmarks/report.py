@@ -3,18 +3,25 @@
 import os
 import platform
 import re
-from importlib.metadata import version
-from importlib.util import find_spec
+from collections.abc import Iterable
+from importlib.metadata import distributions
 from pathlib import Path
 
 from benchmarks.timing import BASELINE, OURS, Result
 from jsegment._backends import cpu
 
-HEADER = (
-    "| Workload (rows → segments × width) | jsegment | Best peer | Over the best | jax.ops "
-    "| Over jax.ops | Floor |\n|---|--:|---|--:|--:|--:|--:|"
+_COLUMNS = (
+    "Workload",
+    "Plain JAX, ms",
+    "jsegment, ms",
+    "Speed-up",
+    "Best other library, ms",
+    "Over it",
+    "Floor, ms",
+    "Temporaries, MB",
+    "Compiling, s",
 )
-BRIEF_HEADER = f"{'rows → segments × width':72}{BASELINE:>12}{OURS:>12}{'speed-up':>10}"
+BRIEF_HEADER = f"{'on CPU':72}{'plain JAX':>12}{OURS:>12}{'speed-up':>10}"
 
 
 def brief_row(result: Result) -> str:
@@ -28,38 +35,58 @@ def milliseconds(seconds: float | None) -> str:
     return f"{1e3 * seconds:.3g}" if seconds < 1 else f"{1e3 * seconds:.0f}"
 
 
-def row(result: Result) -> str:
+def _cells(result: Result) -> list[str]:
     peer, plain = result.best_peer, result.seconds.get(BASELINE)
-    held = [f"{size / 1e6:.0f}" for size in result.held.values()]
-    cells = [
-        result.case.name + (f" ({' MB against '.join(held)})" if held else ""),
-        milliseconds(result.seconds[OURS]),
-        f"{milliseconds(result.seconds[peer])} `{peer}`",
-        f"**{result.speedup(peer):.2f}×**",
+    return [
+        result.case.name,
         milliseconds(plain),
-        f"{result.speedup(BASELINE):.2f}×" if plain else "",
+        milliseconds(result.seconds[OURS]),
+        f"**{times(result.speedup(BASELINE))}**" if plain else "",
+        f"{milliseconds(result.seconds[peer])} `{peer}`" if peer else "",
+        times(result.speedup(peer)) if peer else "",
         milliseconds(result.floor),
+        " → ".join(f"{result.held[x] / 1e6:.0f}" for x in (BASELINE, OURS) if x in result.held),
+        " → ".join(f"{result.compiling[x]:.1f}" for x in (BASELINE, OURS) if x in result.compiling),
     ]
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.{2 if ratio < 2 else 1}f}×"
+
+
+def _line(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def machine(bandwidth: float) -> str:
+HEADER = f"{_line(_COLUMNS)}\n|---|{'--:|' * (len(_COLUMNS) - 1)}"
+
+
+def row(result: Result) -> str:
+    return _line(_cells(result))
+
+
+def table(results: Iterable[Result]) -> str:
+    """Without the columns that are empty."""
+    columns = [x for x in zip(_COLUMNS, *map(_cells, results), strict=True) if any(x[1:])]
+    head, *rows = map(_line, zip(*columns, strict=True))
+    return "\n".join([head, f"|---|{'--:|' * (len(columns) - 1)}", *rows])
+
+
+def machine(bandwidth: float, packages: Iterable[str] = ("torch", "numbagg")) -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    packages = ["jax", *(name for name in ("torch", "numbagg") if find_spec(name))]
+    installed = {x.name.replace("_", "-"): x.version for x in distributions()}
     return (
         f"{os.cpu_count()} cores of {model[1] if model else platform.machine()} ({cpu.load()}), "
         f"reading {bandwidth / 1e9:.0f} GB/s, with "
-        + ", ".join(f"{name} {version(name)}" for name in packages)
+        + ", ".join(f"{x} {installed[x]}" for x in ("jax", *packages) if x in installed)
     )
 
 
-def write_tables(path: Path, title: str, setting: str, suites: dict[str, list[Result]]) -> None:
-    parts = [
-        f"# {title}",
-        f"Written by `make bench`. Times are in ms, on {setting}. "
-        "[Performance](performance.md) gives the method.",
-    ]
-    for heading, results in suites.items():
-        parts += [f"## {heading}", "\n".join([HEADER, *map(row, results)])]
-    path.write_text("\n\n".join(parts) + "\n")
+def write_page(path: Path, title: str, target: str, setting: str, parts: dict[str, str]) -> None:
+    start = (
+        f"# {title}\n\nWritten by `make {target}`, on {setting}. An arrow leads from plain JAX to "
+        "jsegment. [Performance](performance.md#method) gives the method."
+    )
+    sections = (f"## {heading}\n\n{text}" for heading, text in parts.items())
+    path.write_text("\n\n".join([start, *sections]) + "\n", "utf-8")

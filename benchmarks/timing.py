@@ -24,6 +24,7 @@ class Job:
     tolerance: float = 1e-3  # A share of the result's largest magnitude.
     unchecked: dict[str, Run] = dataclasses.field(default_factory=dict)  # Other jobs, for scale.
     held: dict[str, int] = dataclasses.field(default_factory=dict)  # Bytes of temporaries.
+    compiling: dict[str, float] = dataclasses.field(default_factory=dict)  # Seconds, with tracing.
 
 
 @dataclasses.dataclass
@@ -38,14 +39,16 @@ class Result:
     seconds: dict[str, float]
     floor: float | None
     held: dict[str, int] = dataclasses.field(default_factory=dict)
+    compiling: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def speedup(self, over: str) -> float:
         return self.seconds[over] / self.seconds[OURS]
 
     @property
-    def best_peer(self) -> str:
-        """The fastest of the others, which may be `jax.ops`."""
-        return min(self.seconds.keys() - {OURS}, key=self.seconds.__getitem__)
+    def best_peer(self) -> str | None:
+        """The fastest of the libraries that are not plain JAX."""
+        peers = self.seconds.keys() - {OURS, BASELINE}
+        return min(peers, key=self.seconds.__getitem__, default=None)
 
 
 def jitted(function: Callable[..., Any], *arguments: Any) -> Run:
@@ -83,9 +86,8 @@ def measure(
     floor = None
     if bytes_per_second and job.input_bytes:
         floor = (job.input_bytes + output_bytes) / bytes_per_second
-    return Result(
-        case, {name: statistics.median(times) for name, times in samples.items()}, floor, job.held
-    )
+    medians = {name: statistics.median(times) for name, times in samples.items()}
+    return Result(case, medians, floor, job.held, job.compiling)
 
 
 def _warm_up(run: Run) -> None:
@@ -117,8 +119,8 @@ def _time(run: Run, calls: int) -> float:
 def _check(name: str, job: Job) -> int:
     """Compares every result with ours, and returns its size in bytes."""
     ours = jax.tree.leaves(job.runs[OURS]())
-    for peer, run in job.runs.items():
-        for expected, got in zip(ours, jax.tree.leaves(run()), strict=True):
+    for peer in job.runs.keys() - {OURS}:
+        for expected, got in zip(ours, jax.tree.leaves(job.runs[peer]()), strict=True):
             got = got.float() if hasattr(got, "float") else got
             expected, got = np.asarray(expected, np.float32), np.asarray(got, np.float32)
             # The peers leave -inf in an empty segment, and are not charged for replacing it.

@@ -2,9 +2,9 @@
 
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -87,9 +87,6 @@ PUBLISHED: dict[str, Callable[[], published.Model]] = {
     "edge MLP, 1k edges × 64": functools.partial(published.edge_mlp, 100, 1000),
     "particle simulator, 1k edges × 128": functools.partial(published.simulator, 100, 1000),
 }
-SHOWN = "potential, 216 atoms, forces", True
-if find_spec("jax_md"):
-    PUBLISHED["jax-md's NequIP, 512 atoms, forces"] = functools.partial(published.nequip, 8)
 
 
 def loss_of(layer: Layer) -> Callable[..., Array]:
@@ -133,11 +130,17 @@ def job(model: published.Model, outside: bool, tolerance: float = 1e-2) -> Job:
 
 def compiled(forms: dict[str, Callable[..., Any]], arguments: Any, tolerance: float) -> Job:
     given = jax.device_put(arguments)
-    programs = {key: jax.jit(form).lower(*given).compile() for key, form in forms.items()}
+    programs, seconds = {}, {}
+    for key, form in forms.items():
+        jax.clear_caches()  # So that no form is spared the tracing of the model.
+        start = time.perf_counter()
+        programs[key] = jax.jit(form).lower(*given).compile()
+        seconds[key] = time.perf_counter() - start
     return Job(
         {key: functools.partial(program, *given) for key, program in programs.items()},
         tolerance=tolerance,
         held={key: x.memory_analysis().temp_size_in_bytes for key, x in programs.items()},
+        compiling=seconds,
     )
 
 
@@ -153,25 +156,9 @@ def case(name: str, outside: bool, depth: int = 1) -> Case:
     return Case(f"{name}{' × 2' * (depth == 2)}, tolokers × 64, {order(outside)}", build)
 
 
-def forces_case(outside: bool, atoms: int = 10_000) -> Case:
-    def build() -> Job:
-        md, side = import_module("jax_md"), round(atoms ** (1 / 3))
-        displacement, _ = md.space.periodic(1.1 * side)
-        lattice = 1.1 * np.indices((side,) * 3, np.float32).reshape(3, -1).T
-        positions = lattice + inputs.values(*lattice.shape) / 20
-        lists, energy = md.energy.lennard_jones_neighbor_list(
-            displacement, 1.1 * side, format=md.partition.Sparse
-        )
-        loss = functools.partial(energy, neighbor=lists.allocate(positions))
-        return job(published.Model(loss, (positions,)), outside, 1e-3)
-
-    return Case(f"jax-md forces, {inputs.short(atoms)} atoms, {order(outside)}", build)
-
-
 def main_cases() -> Iterator[Case]:
     yield case("jraph.GraphConvolution", False, 2)
     yield case("jraph.GAT", False)
-    yield published_case(*SHOWN)
 
 
 def other_cases() -> Iterator[Case]:
@@ -182,8 +169,4 @@ def other_cases() -> Iterator[Case]:
             yield from (
                 case(name, outside, 1 + (name == "weighted GCN")) for outside in (False, True)
             )
-    yield from (
-        published_case(*x) for x in itertools.product(PUBLISHED, (True, False)) if x != SHOWN
-    )
-    if find_spec("jax_md"):
-        yield from map(forces_case, (False, True))
+    yield from (published_case(*x) for x in itertools.product(PUBLISHED, (True, False)))

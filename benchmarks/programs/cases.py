@@ -182,6 +182,10 @@ def _published() -> Iterator[Case]:
             lambda: published.simulator(25 * K, 440 * K),
             0.35,
         ),
+        "mlip's tensor product, 50k edges × 64": (
+            lambda: published.indexed_product(K, 50 * K),
+            0.1,
+        ),
         "potential, 4,096 atoms, forces": (lambda: published.potential(16), 0.1),
     }
     for name, (build, share) in models.items():
