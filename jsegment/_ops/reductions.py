@@ -54,7 +54,7 @@ def segment_sum(
     Args:
         data: The rows, along `axis`.
         segment_ids: The segment of each row, as a non-decreasing vector. A negative id marks a
-            row as padding, anywhere in the vector. A `Segments` serves too, in any order.
+            row as padding, anywhere in the vector. A `Segments` works too, in any order.
         num_segments: The number of rows of the result, which is static. `None` means the largest
             id + 1, and needs concrete ids.
         axis: The axis of `data` that holds the rows.

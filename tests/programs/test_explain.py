@@ -112,6 +112,16 @@ def test_it_names_regions_products_and_lines():
     assert "The region ends at fft, since it mixes neighbouring elements" in left
 
 
+def test_it_says_why_a_region_got_no_tape():
+    def model(w, x, senders, receivers):
+        spectra = jnp.fft.rfft(jnp.tanh(x[senders] - x[receivers]))
+        return jax.ops.segment_sum(spectra.real, receivers, len(x))
+
+    left = str(explain(accelerate(model), *shapes())).split("Left to XLA")[1]
+    assert re.search(r"tanh on .*\n  A tape would gain too little", left)
+    assert "The region ends at fft" in left
+
+
 def test_the_summary_of_a_deep_model_fits_a_screen():
     loss, arrays = published.simulator(500, 2**14, steps=4)
     report = explain(accelerate(jax.grad(loss)), *arrays)

@@ -53,6 +53,18 @@ def test_a_batch_of_graphs_gets_the_same_rewrites(graphs, matrices):
     assert not any(str(EDGES) in x for x in products)
 
 
+def test_a_clamping_gather_is_transposed_into_one_scatter():
+    def loss(p, senders, receivers):
+        rows = p[0].at[senders].get(mode="clip", wrap_negative_indices=False)
+        return jnp.sin(total(jnp.tanh(rows @ p[1]), receivers)).sum()
+
+    arrays = (normal(NODES, WIDTH), W), *random_ids((2, EDGES), NODES + 6) - 3
+    step = jax.jit(accelerate(jax.grad(loss)))
+    jax.tree.map(assert_close, step(*arrays), jax.grad(loss)(*arrays))
+    on_a_gpu = step.trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
+    assert on_a_gpu.count('"stablehlo.scatter"') == 3, "The sum, its gradient, and a count."
+
+
 def test_graphs_that_share_their_receivers():
     def layer(x, w, senders, receivers):
         def one(x, senders):

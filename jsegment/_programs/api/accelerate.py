@@ -31,7 +31,8 @@ def accelerate(fn: Callable[P, T], *, max_edge_bytes: int | None = None) -> Call
     Args:
         max_edge_bytes: Per-edge work runs in blocks once it would hold more than about this much.
             `None` is whatever is fastest on CPU. On a GPU or a TPU it is a quarter of the device's
-            memory, or 4 GiB where that is not known.
+            memory, or 4 GiB where that is not known. It applies to this function alone, and not to
+            a step that calls several.
 
     Examples:
         >>> def gcn(x, senders, receivers):

@@ -68,7 +68,7 @@ def end_of_region(equation: JaxprEqn) -> str:
     why = "it mixes the rows" if rule_of(equation).tilings else "jsegment has no rule for it"
     return (
         f"the region ends at {name}, since {LEFT_OUT.get(name, why)}. "
-        "Its operand is held for all the edges, so give it narrow rows if you can"
+        "Its operand is held for all the edges, so keep it narrow"
     )
 
 

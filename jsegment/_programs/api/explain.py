@@ -226,13 +226,14 @@ class _Reader:
             )
         elif isinstance(note, PassedOver):
             self._causes.setdefault(_key(note.equation), note.reason)
-        elif note.region.runner is not Runner.xla or (note.load.held and note.is_of_edges):
+        else:
             self._region(note, machine, where._replace(trips=where.trips * note.trips))
 
     def _region(self, plan: Planned, machine: cost.Machine, outer: _Where) -> None:
         region, load = plan.region, plan.load
         where, brief = outer.at(describe.main_equation(region)), describe.region_in_brief(plan)
-        self._add(where, *describe.region(plan, machine))
+        if region.runner is not Runner.xla or (load.held and plan.is_of_edges):
+            self._add(where, *describe.region(plan, machine))
         if region.runner is Runner.tape:
             self._count(where, TAPE, brief, cost.time_on_tape(load, machine))
         elif region.block:

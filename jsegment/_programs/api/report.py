@@ -62,7 +62,11 @@ def amount(size: float) -> str:
 def _summary(report: Report) -> Iterator[str]:
     entries, (before, after) = report.entries, report.memory
     total = sum(entry.cost for entry in entries) or 1
-    change = "" if before == after else f", and {amount(before)} without jsegment's rewrites"
+    change = (
+        ""
+        if abs(before - after) <= _NEGLIGIBLE * before
+        else f", and {amount(before)} without jsegment's rewrites"
+    )
     yield f"Temporary memory: about {amount(after)}{change}."
     shares = (
         f"{sum(x.cost for x in entries if x.engine == y) / total:.0%} on {y}"

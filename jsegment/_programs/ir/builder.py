@@ -71,10 +71,11 @@ class Builder:
         return list(first.outvars)
 
     def inline(
-        self, body: Any, operands: Sequence[Atom], place: JaxprEqn, *, rewrites: bool = True
+        self, body: Any, operands: Sequence[Atom], place: JaxprEqn | None, *, rewrites: bool = True
     ) -> list[Atom]:
-        """Adds a copy of a jaxpr, as if it were called at `place`, and gives its outputs."""
-        inner, outer = jaxprs.open_jaxpr(body), place.source_info
+        """Adds a copy of a jaxpr, as if it were called at `place`, and gives its outputs. With no
+        place, its equations keep their own."""
+        inner = jaxprs.open_jaxpr(body)
         constants = zip(inner.constvars, getattr(body, "consts", ()), strict=True)
         names: dict[Var, Atom] = {x: Literal(value, x.aval) for x, value in constants}
         names.update(zip(inner.invars, operands, strict=True))
@@ -85,10 +86,12 @@ class Builder:
             return [x if isinstance(x, Literal) else names[x] for x in atoms]
 
         for equation in inner.eqns:
-            source = equation.source_info.replace(
-                traceback=(outer if borrowed else equation.source_info).traceback,
-                name_stack=outer.name_stack + equation.source_info.name_stack,
-            )
+            source = equation.source_info
+            if place is not None:
+                source = source.replace(
+                    traceback=(place.source_info if borrowed else source).traceback,
+                    name_stack=place.source_info.name_stack + source.name_stack,
+                )
             fresh = [Var(x.aval) for x in equation.outvars]
             copy = equation.replace(renamed(equation.invars), fresh, source_info=source)
             results = self.add(copy) if rewrites else self.append(copy)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
-from jax.extend.source_info_util import new_name_stack
 
 from jsegment._programs.ir.atoms import Atom
 from jsegment._programs.ir.builder import Builder
@@ -37,10 +36,7 @@ class _Emitter(Builder):
             return None
         region = Region.of(equation)
         if region.runner is Runner.xla:
-            place = equation.replace(
-                source_info=equation.source_info.replace(name_stack=new_name_stack())
-            )
-            return self.inline(region.body, equation.invars, place)
+            return self.inline(region.body, equation.invars, None)
         if not self._compiles:
             return None
         masks = tuple(x if x is None else x.tobytes() for x in region.masks)

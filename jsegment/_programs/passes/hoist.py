@@ -133,11 +133,10 @@ class _Hoister(Builder):
     def _index(self, place: JaxprEqn, indexing: Indexing, is_padded: bool) -> Index:
         (ids,) = self.emit(place, rows.flat_ids, indexing.ids, form=indexing.form())
         index = Index(ids, indexing.of_table.length, False, indexing.ordered)
-        clamps = indexing.clamps and indexing.op is not None
-        return self._padded(place, index, clamps) if is_padded else index
+        return self._padded(place, index) if is_padded else index
 
-    def _padded(self, place: JaxprEqn, index: Index, clamps: bool = False) -> Index:
-        (ids,) = self.emit(place, _shifted, index.ids, size=index.nodes, clamps=clamps)
+    def _padded(self, place: JaxprEqn, index: Index) -> Index:
+        (ids,) = self.emit(place, _shifted, index.ids, size=index.nodes)
         return Index(ids, index.nodes + 2, True, index.ordered)
 
     # ---- Before a gather
@@ -447,8 +446,8 @@ def _scale(index: Index) -> float:
     return 2.0 ** -math.ceil(math.log2(shape_of(index.ids)[1]))
 
 
-def _shifted(ids: Array, *, size: int, clamps: bool) -> Array:
-    return jnp.clip(ids, *((0, size - 1) if clamps else (-1, size))) + 1
+def _shifted(ids: Array, *, size: int) -> Array:
+    return jnp.clip(ids, -1, size) + 1
 
 
 def _as_rows(table: Array, *, form: Indexing, axes: Axes) -> Array:
@@ -497,7 +496,11 @@ def _unscaled(values: Array, *, scale: float, aval: Any) -> Array:
 
 
 def _added_to(totals: Array, start: Array, *, form: Indexing, axes: Axes, aval: Any) -> Array:
-    totals = lax.slice_in_dim(totals, 1, -1, axis=axes.rows)
+    before, totals, after = jnp.split(totals, [1, totals.shape[axes.rows] - 1], axes.rows)
+    if form.clamps:
+        places = lax.broadcasted_iota(np.int32, totals.shape, axes.rows)
+        is_last = places == form.of_table.length - 1
+        totals += jnp.where(places == 0, before, 0) + jnp.where(is_last, after, 0)
     totals = form.of_table.restore(axes.layout(totals.shape).flatten(totals))
     return rows.typed_like(start.astype(totals.dtype) + totals, aval)
 

@@ -299,7 +299,7 @@ class Planner:
                 f"and a tape has at most {machine.longest_tape:,}"
             )
         if not is_needed and not cost.tape_pays(load, operations, machine):
-            return "XLA is about as fast on so few rows"
+            return "a tape would gain too little here"
         return None
 
     def _operations(self, own: Draft) -> float:

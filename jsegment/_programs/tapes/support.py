@@ -53,7 +53,7 @@ def why_not(
         atoms = [x for x in atoms if not any(x is y for y in indices)]
     for x in atoms:
         if dtype_of(x) not in _STORED and not (wide and dtype_of(x) == np.float64):
-            return f"{name} is on {dtype_of(x)}"
+            return f"a tape cannot take the {dtype_of(x)} of {name}"
         if size_of(x) >= 2**30 and not any(x is y for y, _ in tiling.axes(equation)):
             return f"an array of {name} has more than a billion elements"
     if tiling.result is None and not is_inexact(dtype_of(equation.outvars[0])):
