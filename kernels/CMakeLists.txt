@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.19...3.31)
 project(jsegment_kernels LANGUAGES NONE)
 
+option(JSEGMENT_CPU "Build the CPU kernels, and not only those for CUDA" ON)
 option(JSEGMENT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 include(CheckLanguage)
@@ -37,12 +38,6 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-# xsimd has no package of its own on PyPI. Pythran's holds its headers, and is not imported.
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c
-          "import importlib.util as x; print(x.find_spec('pythran').submodule_search_locations[0])"
-  OUTPUT_VARIABLE XSIMD OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -50,7 +45,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 include_directories(.)
-include_directories(SYSTEM "${JAXLIB}/include" "${XSIMD}")
+include_directories(SYSTEM "${JAXLIB}/include")
 # Contraction could round a vector loop and its scalar tail differently, and which of them an
 # element meets can depend on the number of threads. The other flags change no value.
 add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fwrapv -fopenmp-simd -fno-math-errno
@@ -68,6 +63,20 @@ if(JSEGMENT_SANITIZE)
   endif()
   add_link_options(-fsanitize=address,undefined)
 endif()
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_subdirectory(cuda)
+endif()
+if(NOT JSEGMENT_CPU)
+  return()
+endif()
+
+# xsimd has no package of its own on PyPI. Pythran's holds its headers, and is not imported.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as x; print(x.find_spec('pythran').submodule_search_locations[0])"
+  OUTPUT_VARIABLE XSIMD OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+include_directories(SYSTEM "${XSIMD}")
 
 add_library(handlers OBJECT cpu/calls/handlers.cc cpu/calls/tape_handlers.cc)
 # Tapes and reductions are the slowest to compile. They come first, which shortens the wait at the end.
@@ -96,8 +105,4 @@ if(JSEGMENT_X86_64)
   add_cpu_kernels(avx2 ${AVX2})
   add_cpu_kernels(avx512 ${AVX2} -mavx512f -mavx512cd -mavx512vl -mavx512bw -mavx512dq
                   -mprefer-vector-width=512)
-endif()
-
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  add_subdirectory(cuda)
 endif()

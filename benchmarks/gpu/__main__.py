@@ -44,6 +44,8 @@ def steps(emulate: bool, part: str) -> dict[str, Step]:
         else (*python, "jsegment", "--check-gpu")
     )
     install = "install", "-q", "--no-index", "--no-build-isolation", "--no-deps", "--upgrade"
+    # The CPU kernels need Pythran's headers, which a machine with no network may lack.
+    on_cpu = "-C", f"cmake.define.JSEGMENT_CPU={'ON' if find_spec('pythran') else 'OFF'}"
 
     def sanitized(tool: str) -> Step:
         options = "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"
@@ -54,7 +56,7 @@ def steps(emulate: bool, part: str) -> dict[str, Step]:
         )
 
     return {
-        "build": Step((*python, "pip", *install, "--target", str(SITE), "."), vital=True),
+        "build": Step((*python, "pip", *install, *on_cpu, "--target", str(SITE), "."), vital=True),
         "check": Step(check, share=0.3),
         "models": Step(models, share=0.6),
         "ops": Step((*ops, "--only", "^Main"), share=0.85),
