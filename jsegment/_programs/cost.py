@@ -44,6 +44,9 @@ _OWN_TOTALS_BYTES, _MOST_OWN_TOTALS, _EDGES_PER_OWN_TOTAL = 2**23, 2**17, 16
 # To compile one operation of a tape takes as long as so many flops. A tape that saves no memory
 # must repay that within so many calls.
 _COMPILING, _CALLS_TO_REPAY = 2**19, 1000
+# XLA fuses up to so many flops for a row into its scatter, and is then two to five times as fast as
+# a tape on scalars. It is ahead on rows of up to so many columns too, in such short segments.
+_LIGHT_FLOPS, _LIGHT_COLUMNS, _LIGHT_RUN = 160, 3, 4
 # A matrix with a smaller side or fewer entries is taken term by term.
 NARROWEST_MATRIX, SPARSEST_MATRIX = 4, 0.3
 
@@ -185,6 +188,12 @@ def time_on_tape(load: Load, machine: Machine) -> float:
     transposes = load.moved / 2 * _OPERATION
     work = (load.flops + transposes) * lanes * idle
     return machine.call_flops + work + load.moved * machine.flops_per_byte
+
+
+def is_light(load: Load, segments: int) -> bool:
+    """Whether it is a few products on narrow rows, as in a sparse matrix times a vector."""
+    columns = _LIGHT_COLUMNS if load.length < _LIGHT_RUN * segments else 1
+    return load.widest <= columns * load.length and load.flops <= _LIGHT_FLOPS * load.length
 
 
 def tape_pays(load: Load, operations: float, machine: Machine) -> bool:

@@ -156,6 +156,42 @@ def test_a_long_tape_needs_enough_rows_to_repay_its_compiling(nodes, is_on_tape)
     assert any("nodes," in x.work and "tape" in x.runs_on for x in report) == is_on_tape
 
 
+@pytest.mark.parametrize(
+    ("columns", "run", "function", "is_on_tape"),
+    [
+        ((), 30, jnp.negative, False),
+        ((), 30, jnp.sin, True),
+        ((2,), 3, jnp.positive, False),
+        ((2,), 4, jnp.positive, True),
+        ((4,), 3, jnp.positive, True),
+    ],
+)
+def test_light_work_on_narrow_rows_stays_with_xla(columns, run, function, is_on_tape):
+    def flows(x, senders, receivers):
+        return jax.ops.segment_sum(function(x[senders] - x[receivers]), receivers, len(x))
+
+    x, ends = normal(100_000, *columns), random_ids((2, 100_000 * run), 100_000)
+    text = lowered(accelerate(flows), x, *ends)
+    assert (TAPE_TARGET in text) == is_on_tape
+    assert "stablehlo.while" not in text
+
+
+def test_rows_that_are_only_reshaped_go_to_a_kernel():
+    def assembled(cells, forces):
+        return jnp.zeros((5000, 3)).at[cells].add(forces)
+
+    def bags(table, words):
+        return jnp.take(table, words, 0).sum(1)
+
+    for function, *given in (
+        (assembled, random_ids((4000, 8), 5000), normal(4000, 8, 3)),
+        (bags, normal(5000, 64), random_ids((400, 50), 5000)),
+    ):
+        (step,) = explain(accelerate(function), *given)
+        assert "kernels" in step.runs_on
+        assert_close(jax.jit(accelerate(function))(*given), function(*given))
+
+
 def tapes_of(function, *arguments):
     (call,) = (
         x for x in jax.make_jaxpr(accelerate(function))(*arguments).eqns if "program" in x.params

@@ -126,6 +126,12 @@ def _can_merge(equation: JaxprEqn, tilings: Sequence[Tiling]) -> bool:
     return bool(full) and max(widths) <= _MOST_GROWTH * max(full)
 
 
+def _only_reduces(equation: JaxprEqn, tilings: Sequence[Tiling]) -> bool:
+    """Whether it reduces merged axes alone, which leaves nothing to do within a row."""
+    rule, merged = rule_of(equation), {x.operands[0] for x in tilings}
+    return rule.kind is Kind.reduction and bool(rule.op) and merged >= {*equation.params["axes"]}
+
+
 class _Merger(Builder):
     """A merged value has one more axis, at the front, and size 1 along those that it stands for."""
 
@@ -155,14 +161,12 @@ class _Merger(Builder):
         if all(axis is None for axis in axes):
             places = (tuple(x.operands[i] for x in tilings) for i in range(len(operands)))
             return self.emit(equation, _into_totals, *operands, bind=bind, places=tuple(places))
-        made = self.emit(
-            equation,
-            _row_by_row,
-            *operands,
-            bind=bind,
-            is_merged=tuple(is_merged),
-            size=math.prod(sizes),
-        )
+        if _only_reduces(equation, tilings):
+            reduced = tuple(axis + 1 for axis in equation.params["axes"])
+            made = self.emit(equation, lax.squeeze, *operands, dimensions=reduced)
+        else:
+            options: dict[str, Any] = {"is_merged": tuple(is_merged), "size": math.prod(sizes)}
+            made = self.emit(equation, _row_by_row, *operands, bind=bind, **options)
         results = []
         for x, flat in zip(equation.outvars, made, strict=True):
             op = rule_of(equation).op

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jsegment._primitive import core
 from jsegment._programs import cost
 from jsegment._programs.analysis import remat
 from jsegment._programs.analysis.constants import Constants
@@ -28,7 +29,7 @@ from jsegment._programs.ir.atoms import (
 from jsegment._programs.ir.builder import Builder
 from jsegment._programs.passes.context import Context, PassedOver, Planned
 from jsegment._programs.passes.inline import around_barrier
-from jsegment._programs.primitives import rule_of
+from jsegment._programs.primitives import indexing_of, rule_of
 from jsegment._programs.primitives.regions import Region, Runner, region_p
 from jsegment._programs.primitives.rule import Kind
 from jsegment._programs.tapes import support
@@ -260,7 +261,10 @@ class Planner:
         equations, load = [tiled.equation for tiled in own.members], self._load(own)
         block = cost.block_length(load, machine) if family.has_blocks else None
         is_exact = repeats_ties and not pinned.isdisjoint(equations)
-        reason = self._why_no_tape(own, load, is_needed=bool(block) or is_exact)
+        if reason := self._why_whole(own, load):
+            block = None
+        else:
+            reason = self._why_no_tape(own, load, is_needed=bool(block) or is_exact)
         runner = Runner.tape if reason is None else Runner.loop if block else Runner.xla
         region = as_region(self.jaxpr, own, self.constants, runner)._replace(
             block=block if runner is Runner.loop else None,
@@ -280,6 +284,22 @@ class Planner:
             kept=own.kept,
             reason=reason,
         )
+
+    def _why_whole(self, own: Draft, load: cost.Load) -> str | None:
+        """Why it is better off with neither a tape nor blocks, however many rows it has."""
+        if (
+            not self._machine.has_tapes
+            or self._machine.block_size
+            or self._machine.limit is not None
+        ):
+            return None
+        indexed = [x.equation for x in own.members if runs_along_ids(x.equation, x.tiling)]
+        if len(indexed) == 1 and indexed[0].primitive is core.primitive and not load.held:
+            return "a kernel reads its rows where they lie"
+        scatters = (x for x in map(indexing_of, indexed) if x and x.op is not None)
+        if cost.is_light(load, max((x.of_table.length for x in scatters), default=0)):
+            return "XLA is faster on so little work for each narrow row"
+        return None
 
     def _why_no_tape(self, own: Draft, load: cost.Load, is_needed: bool) -> str | None:
         machine = self._machine
