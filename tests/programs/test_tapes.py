@@ -176,14 +176,18 @@ def test_light_work_on_narrow_rows_stays_with_xla(columns, run, function, is_on_
     assert "stablehlo.while" not in text
 
 
-def test_rows_that_are_only_reshaped_go_to_a_kernel():
+def test_rows_that_need_no_computing_go_to_a_kernel():
     def assembled(cells, forces):
         return jnp.zeros((5000, 3)).at[cells].add(forces)
 
     def bags(table, words):
         return jnp.take(table, words, 0).sum(1)
 
+    def filtered(x, filters, senders, receivers):
+        return jax.ops.segment_sum(x[senders] * filters, receivers, len(x))
+
     for function, *given in (
+        (filtered, normal(99, 16), normal(999, 16), *random_ids((2, 999), 99)),
         (assembled, random_ids((4000, 8), 5000), normal(4000, 8, 3)),
         (bags, normal(5000, 64), random_ids((400, 50), 5000)),
     ):

@@ -244,13 +244,15 @@ class _Matcher(Builder):
             own = _regrouped(layout, shape)
             for whole, factor in (maker.invars, maker.invars[::-1]):
                 weights, aligned = self._unbroadcast(factor, len(shape))
-                if (
-                    own is not None
-                    and shape_of(whole) == shape
-                    and dtype_of(whole) == dtype_of(factor) == dtype_of(atom)
-                    and _is_weight(own._replace(shape=aligned), own, dtype_of(atom))
+                has_dtype = dtype_of(whole) == dtype_of(factor) == dtype_of(atom)
+                if own is None or shape_of(whole) != shape or not has_dtype:
+                    continue
+                gather = self._gather(whole, own)
+                # Weights that are in memory anyway may be as wide as the rows.
+                is_held = aligned == shape and not self.maker(self._source(weights))
+                if _is_weight(own._replace(shape=aligned), own, dtype_of(atom)) or (
+                    gather and is_held and self._beats_tape(own)
                 ):
-                    gather = self._gather(whole, own)
                     return Term(own, gather, None if gather else whole, weights, aligned)
         return Term(layout, given=atom)
 
