@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _WIDTH, _ROWS, _CAUSES = 120, 10, 4
-# Work with a smaller share of the time gets no row, or needs no excuse unless there is little else.
+# Work with a smaller share of the step gets no row, or no cause.
 _UNLISTED, _NEGLIGIBLE = 0.01, 0.02
 TAPE, KERNEL, XLA = "native tapes", "native kernels", "XLA"
 
@@ -90,7 +90,7 @@ def _summary(report: Report) -> Iterator[str]:
 
     causes: dict[str, Entry] = {}
     for entry in sorted(entries, key=weight, reverse=True):
-        if entry.cause and (weight(entry) >= _NEGLIGIBLE or len(timed) <= _ROWS):
+        if entry.cause and weight(entry) >= _NEGLIGIBLE:
             causes.setdefault(entry.cause, entry)
     if causes:
         yield ""

@@ -42,8 +42,11 @@ def why_not(
         ):
             return f"{name} touches few of its operand's rows, which XLA does in place"
         atoms = [x for x in atoms if x is not indexing.ids]
-    elif rule.scalar is None or not rule.takes(equation):
+    elif rule.scalar is None:
         return f"a tape has no instruction for {name}"
+    elif not rule.takes(equation):
+        dtypes = " and ".join(dict.fromkeys(dtype_of(x).name for x in equation.invars))
+        return f"a tape cannot take {name} on {dtypes} with these options"
     elif rule.indices:
         indices = equation.invars[rule.indices]
         if not all(map(constants.has, indices)) or any(
