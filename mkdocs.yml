@@ -8,6 +8,7 @@ nav:
   - Semantics: semantics.md
   - How-to:
       - Speed up a model as it is: how-to/accelerate.md
+      - Recipes for other packages: how-to/recipes.md
       - Make a simulator fit: how-to/make-it-fit.md
       - Layers of a model: how-to/layers.md
       - Graph attention: how-to/graph-attention.md
@@ -16,21 +17,23 @@ nav:
       - Molecular forces: how-to/molecular-forces.md
       - A GCN on Cora: how-to/cora.md
       - Several devices: how-to/devices.md
-      - Flax, Equinox and jraph: how-to/libraries.md
+      - The ops in Flax, Equinox and jraph: how-to/libraries.md
       - Export and the compilation cache: how-to/export.md
   - Porting:
       - From other libraries: migration.md
       - From Deeplearning4j: nd4j.md
   - Speed:
       - Performance: performance.md
+      - Published models: results-models.md
       - CPU results: results-cpu.md
       - Growth and limits: results-limits.md
-      - CUDA kernels: gpu.md
+      - GPUs: gpu.md
   - API: api.md
   - The project:
       - Installing: install.md
       - Architecture: architecture.md
       - Developing: developing.md
+      - Working on the CUDA kernels: developing-gpu.md
 
 markdown_extensions:
   - tables

@@ -17,7 +17,7 @@ Parameters = dict[str, Array]
 
 AGGREGATIONS = {
     "aggregate_edges_for_nodes_fn": jsegment.unsorted_segment_sum,
-    # jraph numbers nodes and edges graph by graph, so the sorted ops serve for the globals.
+    # jraph numbers nodes and edges graph by graph, so the sorted ops work for the globals.
     "aggregate_nodes_for_globals_fn": functools.partial(jsegment.segment_max, ties="split"),
     "aggregate_edges_for_globals_fn": jsegment.segment_mean,
 }

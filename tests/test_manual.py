@@ -29,6 +29,15 @@ def test_the_readme_links_to_files_that_exist():
     assert [link for link in links if not (ROOT / link).exists()] == []
 
 
+def test_the_readme_repeats_only_figures_that_a_benchmark_wrote():
+    readme, results = (
+        (ROOT / x).read_text("utf-8") for x in ("README.md", "docs/results-models.md")
+    )
+    lines = [x for x in readme.splitlines() if re.search(r"\d(×| ms| MB|%)", x)]
+    assert lines
+    assert {*re.findall(r"\d[\d.,]*", "\n".join(lines))} <= {*re.findall(r"\d[\d.,]*", results)}
+
+
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/how-to/*.md")), ids=lambda page: page.name)
 def test_the_python_blocks_of_a_how_to_are_whole_definitions_from_the_examples(page):
     # Two blank lines end a definition, so a block cannot miss lines that were added at its end.
