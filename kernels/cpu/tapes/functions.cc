@@ -1,10 +1,10 @@
 // The instructions that treat each lane on its own, one on a line. They have XLA's results at the
 // edges too. The elementary functions are xsimd's.
 #include <cmath>
-#include <xsimd/xsimd.hpp>
 
 #include "cpu/tapes/frame.h"
 #include "cpu/vectors/combine.h"
+#include "cpu/vectors/isa_xsimd.h"
 
 namespace jsegment {
 namespace {
