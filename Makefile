@@ -95,7 +95,9 @@ TSAN = $(CXX) -std=c++17 -O0 -g1 -fsanitize=thread -pthread -ffp-contract=off -f
 TSAN_OBJECTS = $(patsubst kernels/cpu/%.cc,build/tsan/%.o, \
 	$(filter-out %handlers.cc,$(wildcard kernels/cpu/*/*.cc)))
 
-sanitize-threads: build/tsan/pool build/tsan/races build/tsan/tapes
+TSAN_PROGRAMS = $(addprefix build/tsan/test-,pool races tapes)
+
+sanitize-threads: $(TSAN_PROGRAMS)
 	for program in $^; do TSAN_OPTIONS=halt_on_error=1 $$program || exit 1; done
 
 build/tsan/%.o: kernels/cpu/%.cc kernels/call.h $(wildcard kernels/cpu/*.h kernels/cpu/*/*.h) \
@@ -103,7 +105,7 @@ build/tsan/%.o: kernels/cpu/%.cc kernels/call.h $(wildcard kernels/cpu/*.h kerne
 	@mkdir -p $(@D)
 	$(TSAN) -c $< -o $@
 
-build/tsan/pool build/tsan/races build/tsan/tapes: build/tsan/%: tests/kernels/%.cc tests/kernels/threads.h $(TSAN_OBJECTS)
+$(TSAN_PROGRAMS): build/tsan/test-%: tests/kernels/%.cc tests/kernels/threads.h $(TSAN_OBJECTS)
 	$(TSAN) $(filter-out %.h,$^) -o $@
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user, and micromamba.
