@@ -45,7 +45,7 @@ def steps(emulate: bool, part: str) -> dict[str, Step]:
     )
     install = "install", "-q", "--no-index", "--no-build-isolation", "--no-deps", "--upgrade"
     # The CPU kernels need Pythran's headers, which a machine with no network may lack.
-    on_cpu = "-C", f"cmake.define.JSEGMENT_CPU={'ON' if find_spec('pythran') else 'OFF'}"
+    on_cpu = "-C", f"cmake.define.JSEGMENT_CPU={'ON' if emulate or find_spec('pythran') else 'OFF'}"
 
     def sanitized(tool: str) -> Step:
         options = "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"
