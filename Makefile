@@ -43,7 +43,7 @@ bench-published:
 	$(MAKE) VENV=.venv-published .venv-published/.group-published .venv-published/.jsegment
 	.venv-published/bin/python -m benchmarks.ecosystem $(BENCH)
 
-# It uses no network, so $(PYTHON) must already have JAX for CUDA. See docs/gpu.md.
+# It uses no network, so $(PYTHON) must already have JAX for CUDA. See docs/developing-gpu.md.
 GPU_OUT ?= build
 gpu:
 	$(PYTHON) -m benchmarks.gpu --report $(GPU_OUT)/gpu-report.md $(GPU)
