@@ -14,7 +14,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from benchmarks import inputs, published, report, timing, untouched
+from benchmarks import inputs, packages, published, report, timing, untouched
 from benchmarks.published import Model
 from benchmarks.timing import BASELINE, OURS
 from jsegment._programs import cost
@@ -43,16 +43,25 @@ def _simulator(scale: float) -> tuple[int, Model]:
     return edges, published.simulator(edges // 18, edges)
 
 
-_crystal = functools.cache(published.potential)
+_crystal, _water = functools.cache(published.potential), functools.cache(packages.e3x)
+
+
+def _copies(cell: Model, edges: float) -> tuple[int, Model]:
+    """A potential on as many copies of its atoms as have about so many edges."""
+    positions, p, *others, senders, receivers = cell.arguments
+    copies = max(round(edges / len(senders)), 1)
+    starts = len(positions) * np.arange(copies, dtype=np.int32)[:, None]
+    positions, *others = (np.concatenate([x] * copies) for x in (positions, *others))
+    ends = ((x + starts).ravel() for x in (senders, receivers))
+    return copies * len(senders), Model(cell.loss, (positions, p, *others, *ends))
 
 
 def _potential(scale: float) -> tuple[int, Model]:
-    """Copies of one crystal."""
-    energy, (positions, p, shifts, *ends) = _crystal(6 if scale > 0.1 else 3)
-    copies = max(round(182e3 * scale / len(shifts)), 1)
-    starts = len(positions) * np.arange(copies, dtype=np.int32)[:, None]
-    positions, shifts = (np.tile(x, (copies, 1)) for x in (positions, shifts))
-    return len(shifts), Model(energy, (positions, p, shifts, *((x + starts).ravel() for x in ends)))
+    return _copies(_crystal(6 if scale > 0.1 else 3), 182e3 * scale)
+
+
+def _e3x(scale: float) -> tuple[int, Model]:
+    return _copies(_water(5 if scale > 0.1 else 2), 530e3 * scale)
 
 
 GCN = "jraph's GCN × 2, width 128"
@@ -61,6 +70,7 @@ MODELS: dict[str, Callable[[float], tuple[int, Model]]] = {
     "jraph's GAT, width 512": functools.partial(_graph_network, "jraph.GAT", 512, 1),
     "particle simulator": _simulator,
     "potential, forces": _potential,
+    "e3x, forces": _e3x,
 }
 
 
