@@ -189,6 +189,17 @@ def test_a_function_in_an_edge_mlp_does_not_end_its_region(name):
     assert name == "top_k" or "blocks" not in told(report)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int8", "uint8", "bool"])
+def test_integers_times_a_matrix_do_not_end_a_region(dtype):
+    def layer(x, w, senders, receivers):
+        counts = (senders[:, None] % np.arange(2, 5) - 1).astype(dtype)
+        return total(jnp.tanh(x[senders] + counts @ w), receivers)
+
+    w = W[:3] / (255 if dtype == "uint8" else 1)
+    assert "dot_general" not in str(assert_holds_no_rows(layer, X, w, SENDERS, RECEIVERS))
+    assert "stablehlo.dot_general" not in lowered(accelerate(layer), X, w, SENDERS, RECEIVERS)
+
+
 def test_group_effects_take_no_pass_to_count_their_ids():
     def loss(p, x, y, groups):
         a, b, scale = p

@@ -1,10 +1,10 @@
 """`dot_general`, and the one reading of its axes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jsegment._backends.spec import Op
@@ -49,12 +49,28 @@ def _tilings(equation: JaxprEqn) -> Iterator[Tiling]:
     yield from (Tiling(axes, None) for axes in zip(*summed, strict=True))
 
 
-def is_ordinary(equation: JaxprEqn) -> bool:
-    """Whether it is on floats, and names no algorithm, which would have its own range."""
+def _is_real(dtype: np.dtype) -> bool:
+    return is_inexact(dtype) and dtype.kind != "c"
+
+
+def _names_no_algorithm(equation: JaxprEqn) -> bool:
     precision = equation.params["precision"]
     names_none = precision is None or isinstance(precision, tuple | lax.Precision)
-    floats = all(is_inexact(x) and x.kind != "c" for x in map(dtype_of, atoms_of(equation)))
-    return floats and names_none and not isinstance(precision, lax.DotAlgorithm)
+    return names_none and not isinstance(precision, lax.DotAlgorithm)
+
+
+def is_ordinary(equation: JaxprEqn) -> bool:
+    """Whether it is on floats, and names no algorithm, which would have its own range."""
+    return _names_no_algorithm(equation) and all(_is_real(dtype_of(x)) for x in atoms_of(equation))
+
+
+def _on_floats(equation: JaxprEqn) -> Callable[..., Array] | None:
+    """Converts a factor of integers, such as shifts of a periodic cell, as JAX's lowering does."""
+    *factors, dtype = map(dtype_of, [*equation.invars, *equation.outvars])
+    is_mixed = any(map(_is_real, factors)) and not all(map(is_inexact, factors))
+    if not (is_mixed and _is_real(dtype) and _names_no_algorithm(equation)):
+        return None
+    return lambda *x: lax.dot_general_p.bind(*(y.astype(dtype) for y in x), **equation.params)
 
 
 def multiplied(scalars: Scalars, left: Symbols, right: Symbols) -> Symbols:
@@ -86,5 +102,6 @@ RULES: dict[Any, Rule] = {
         takes=is_ordinary,
         linear=lambda equation: (0, 1) if is_ordinary(equation) else (),
         keeps_zeros=True,
+        decompose=_on_floats,
     )
 }
