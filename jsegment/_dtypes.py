@@ -20,6 +20,10 @@ def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
+def is_float(dtype: np.dtype) -> bool:
+    return is_inexact(dtype) and dtype.kind != "c"
+
+
 @functools.cache
 def is_number(dtype: np.dtype) -> bool:
     """Whether JAX can compute in this dtype. NumPy counts durations and long doubles as numbers."""

@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from jsegment._backends.spec import Op
 from jsegment._backends.xla_scatter import align
-from jsegment._dtypes import accumulator, is_inexact
+from jsegment._dtypes import accumulator, is_float
 from jsegment._primitive.core import varying_alike
 from jsegment._programs import cost
 from jsegment._programs.analysis.families import runs_along_ids
@@ -248,7 +248,7 @@ class _Hoister(Builder):
     # ---- After a sum
 
     def _after_sum(self, equation: JaxprEqn, indexing: Indexing) -> Sequence[Atom] | None:
-        if not _is_real(indexing.rows):
+        if not is_float(dtype_of(indexing.rows)):
             return None
         plan = self._plan(indexing.rows, _axes_of(indexing), equation, {})
         if not plan.parts:
@@ -300,7 +300,7 @@ class _Hoister(Builder):
         parts = []
         for place in places:
             own = [x.operands[place] for x in along]  # type: ignore[union-attr]
-            if None in own or not _is_real(maker.invars[place]):
+            if None in own or not is_float(dtype_of(maker.invars[place])):
                 return None
             axes = Axes(tuple(own[:-1]), own[-1])  # type: ignore[arg-type]
             parts.append((place, self._plan(maker.invars[place], axes, sink, plans, depth)))
@@ -368,7 +368,7 @@ class _Hoister(Builder):
             if product.primitive is not lax.mul_p or not self._is_alone(equation.invars[0]):
                 return None
         if tuple(rule_of(product).linear(product)) != (0, 1) or not all(
-            map(_is_real, atoms_of(product))
+            is_float(dtype_of(x)) for x in atoms_of(product)
         ):
             return None
         for side, view in enumerate(map(self._view, product.invars)):
@@ -424,10 +424,6 @@ def _compared(jaxpr: Jaxpr) -> set[Var]:
         if copies or compares_floats(equation):
             values.update(variables(equation.invars))
     return values
-
-
-def _is_real(atom: Atom) -> bool:
-    return is_inexact(dtype_of(atom)) and dtype_of(atom).kind != "c"
 
 
 def _keeps_length(equation: JaxprEqn, tiling: Tiling) -> bool:

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jsegment._backends.spec import Op
-from jsegment._dtypes import is_inexact
+from jsegment._dtypes import is_float, is_inexact
 from jsegment._programs.ir.atoms import Shape, atoms_of, dtype_of, shape_of
 from jsegment._programs.ir.symbols import Scalars, Symbols
 from jsegment._programs.primitives.rule import Kind, Layout, Rule, Site, Tiling, names
@@ -49,10 +49,6 @@ def _tilings(equation: JaxprEqn) -> Iterator[Tiling]:
     yield from (Tiling(axes, None) for axes in zip(*summed, strict=True))
 
 
-def _is_real(dtype: np.dtype) -> bool:
-    return is_inexact(dtype) and dtype.kind != "c"
-
-
 def _names_no_algorithm(equation: JaxprEqn) -> bool:
     precision = equation.params["precision"]
     names_none = precision is None or isinstance(precision, tuple | lax.Precision)
@@ -61,14 +57,14 @@ def _names_no_algorithm(equation: JaxprEqn) -> bool:
 
 def is_ordinary(equation: JaxprEqn) -> bool:
     """Whether it is on floats, and names no algorithm, which would have its own range."""
-    return _names_no_algorithm(equation) and all(_is_real(dtype_of(x)) for x in atoms_of(equation))
+    return _names_no_algorithm(equation) and all(is_float(dtype_of(x)) for x in atoms_of(equation))
 
 
 def _on_floats(equation: JaxprEqn) -> Callable[..., Array] | None:
     """Converts a factor of integers, such as shifts of a periodic cell, as JAX's lowering does."""
     *factors, dtype = map(dtype_of, [*equation.invars, *equation.outvars])
-    is_mixed = any(map(_is_real, factors)) and not all(map(is_inexact, factors))
-    if not (is_mixed and _is_real(dtype) and _names_no_algorithm(equation)):
+    is_mixed = any(map(is_float, factors)) and not all(map(is_inexact, factors))
+    if not (is_mixed and is_float(dtype) and _names_no_algorithm(equation)):
         return None
     return lambda *x: lax.dot_general_p.bind(*(y.astype(dtype) for y in x), **equation.params)
 
