@@ -29,6 +29,8 @@ class Port(NamedTuple):
     dtype: np.dtype
     rows: int
     width: int
+    part: int = 0
+    parts: int = 1  # An operand may hold several such matrices, one after the other.
 
 
 class Code(NamedTuple):
@@ -84,7 +86,7 @@ def run(tape: Tape, operands: Sequence[Array], likes: Sequence[ShapedArray]) -> 
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, tape: Tape, types: object) -> Any:
-    ports = [(x.access, cpu.type_number(x.dtype), x.rows, x.width) for x in tape.ports]
+    ports = [(x.access, cpu.type_number(x.dtype), *x[2:]) for x in tape.ports]
     return jax.ffi.ffi_lowering(cpu.TAPE_TARGET)(
         ctx,
         *values,

@@ -238,6 +238,23 @@ def test_zeros_are_followed_through_learned_weights():
     assert_on_a_tape(accelerate(gradient(model)), gradient(model), *given)
 
 
+@pytest.mark.parametrize(("leading", "dtype"), [(16, jnp.bfloat16), (17, np.float32)])
+def test_short_axes_before_the_edges_are_read_in_place(leading, dtype):
+    def model(x, features, ends):
+        rows = jnp.sin(x[ends[0]] * features.astype(x.dtype).swapaxes(0, 1) - x[ends[1]])
+        return jax.ops.segment_sum(rows, ends[1], len(x))
+
+    given = (
+        normal(20, leading, 3),
+        normal(leading, 1501, 3).astype(dtype),
+        random_ids((2, 1501), 20),
+    )
+    (own,) = (x for x in tapes_of(model, *given) if x.rows == 1501)
+    parts = {x.dtype: x.parts for x in own.ports if x.access is tape.Access.rows}
+    assert parts == {np.dtype(np.int32): 2, np.dtype(dtype): 16 if leading == 16 else 1}
+    assert_on_a_tape(accelerate(model), model, *given)
+
+
 def test_a_wide_tape_streams_through_its_columns():
     (wide,) = tapes_of(coupled, *arrays(channels=1024))
     assert wide.code.slots < 400

@@ -44,7 +44,8 @@ def run_region(region: Region, *arrays: Array) -> list[Array]:
         return jnp.asarray(atom.val, dtype_of(atom)) if isinstance(atom, Literal) else given[atom]
 
     types: dict[int, Any] = {x.port: x.value.aval for x in ports.results}
-    order, feeds = sorted(types), [feed(lookup) for feed in ports.feeds]
+    fed = {feed: feed(lookup) for feed in dict.fromkeys(ports.feeds)}
+    order, feeds = sorted(types), [fed[x] for x in ports.feeds]
     written = dict(zip(order, tape.run(compiled, feeds, [types[x] for x in order]), strict=True))
     results: dict[Atom, Array] = {
         x.value: x.finish(written[x.port][:, x.columns], lookup)

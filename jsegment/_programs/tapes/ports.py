@@ -67,16 +67,20 @@ class Ports:
     def load(
         self, atom: Atom, axis: int, prepare: Callable[[Array], Array], dtype: Any
     ) -> np.ndarray:
-        """The nodes of one row."""
+        """The nodes of one row. Short axes before the rows, as in `[2, edges]`, take no copy."""
         shape = one_row(atom, axis, self._length)
+        leading = math.prod(shape[:axis])
+        parts = leading if leading <= MOST_ITEMS else 1
 
         def feed(lookup: Lookup) -> Array:
-            rows = prepare(lookup(atom)).reshape(*shape[:axis], self._length, -1)
-            return jnp.moveaxis(rows, axis, 0)
+            rows = prepare(lookup(atom)).reshape(leading, self._length, -1)
+            return rows if parts == leading else rows.swapaxes(0, 1)
 
-        port = self._add(Access.rows, dtype, self._length, math.prod(shape), feed)
-        after, nodes = self._scalars.size, self._scalars.fresh(shape)
-        self._scalars.batches.append(Batch("load", after, nodes.ravel(), port=port))
+        nodes = self._scalars.fresh(shape)
+        for part, row in enumerate(nodes.reshape(parts, -1)):
+            port = self._add(Access.rows, dtype, self._length, len(row), feed)
+            self.ports[port] = self.ports[port]._replace(part=part, parts=parts)
+            self._scalars.batches.append(Batch("load", int(row[0]), row, port=port))
         return nodes
 
     def share(self, atom: Atom) -> np.ndarray:

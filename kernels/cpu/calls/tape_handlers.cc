@@ -49,9 +49,10 @@ ffi::Error handle_tape(ffi::ThreadPool threads, const Loaded* loaded, ffi::Remai
       const ffi::DataType type = buffer.element_type();
       require((type == ffi::PRED ? Type::kU8 : decode_type(type)) == port.stored(),
               "an array of the wrong dtype");
-      require(int64_t(buffer.element_count()) == port.rows * port.width,
-              "an array of the wrong size");
-      buffers.push_back(static_cast<char*>(buffer.untyped_data()));
+      const int64_t size = port.rows * port.width;
+      require(int64_t(buffer.element_count()) == size * port.parts, "an array of the wrong size");
+      buffers.push_back(static_cast<char*>(buffer.untyped_data()) +
+                        port.part * size * bytes_of(port.stored()));
     }
     run_tape(*loaded, buffers, pool);
   });

@@ -24,6 +24,8 @@ void check_port(const Port& port, const Tape& tape) {
   const bool by_row = port.access == Access::kRows || port.access == Access::kWritten;
   // Offsets into a table, and within a chunk of rows, have 32 bits.
   within(port.width, 1, INT32_MAX / (by_row ? kChunkRows<float> : port.rows));
+  within(port.parts, 1, port.access == Access::kRows ? kMostItems : 1);
+  within(port.part, 0, port.parts - 1);
   require(!by_row || port.rows == tape.rows, "a port of the wrong size");
   const Type type = port.stored(), own = tape.wide ? Type::kF64 : Type::kF32;
   const bool converts = by_row || port.access == Access::kTable;

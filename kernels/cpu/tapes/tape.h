@@ -18,6 +18,7 @@ enum class Access : int64_t { kRows, kTable, kShared, kWritten, kSum, kMax, kMin
 struct Port {
   Access access;
   int64_t type, rows, width;
+  int64_t part = 0, parts = 1;  // An operand may hold several such matrices, one after the other.
 
   Type stored() const { return static_cast<Type>(type); }
 };

@@ -245,6 +245,8 @@ def test_a_tape_by_hand():
         ({"slots": 5}, "number out of range"),
         ({"slots": 2**40}, "number out of range"),
         ({"rows": 4}, "wrong size"),
+        ({"ports": (PORTS[0]._replace(part=1), *PORTS[1:])}, "number out of range"),
+        ({"ports": (PORTS[0]._replace(part=1, parts=2), *PORTS[1:])}, "wrong size"),
         ({"task_rows": 33}, "not whole chunks"),
         ({"dtype": np.dtype(float)}, "wrong dtype"),
         ({"factors": (1,)}, "wrong number of factors"),
