@@ -301,22 +301,30 @@ void store_rows(const Instruction& in, Frame& frame) {
   });
 }
 
+// The last lane of `before`, and then all but the last of `own`.
+template <class V, size_t... kLane>
+JSEGMENT_INLINE V shifted(V before, V own, std::index_sequence<kLane...>) {
+  return shuffle<(kLane + sizeof...(kLane) - 1)...>(before, own);
+}
+
 // Gives each run of one id a row of the task's Partial. Lanes past the last row get id -1.
 template <class A>
 void begin(const Instruction& in, Frame& frame) {
   constexpr int G = kChunkRows<A>, N = kLanes<int32_t>;
   Partial& partial = frame.partials[in.port];
   for_chunks<A>(frame, [&](Chunk<A> chunk) JSEGMENT_LAMBDA {
-    alignas(64) int32_t padded[N + G], *const ids = padded + N;
+    alignas(64) int32_t ids[G];
     for_vectors([&](int v) JSEGMENT_LAMBDA {
       const Ints<A> given = as_ints(chunk[in.operands[0]].vectors[v]);
       const Ints<A> live = lane_numbers<Ints<A>>() + v * kLanes<A> < chunk.live ? given : -1;
       std::memcpy(ids + v * kLanes<A>, &live, sizeof live);
     });
-    ids[-1] = ~ids[0];
+    auto own = splat<Vector<int32_t, N>>(~ids[0]);
     Runs runs{0, partial.rows + partial.count * partial.stride * sizeof(A)};
     unrolled<G / N>([&](int v) JSEGMENT_LAMBDA {
-      const auto own = load<int32_t, N>(ids + v * N), before = load<int32_t, N>(ids + v * N - 1);
+      const auto before =
+          shifted(own, load<int32_t, N>(ids + v * N), std::make_index_sequence<N>{});
+      own = load<int32_t, N>(ids + v * N);
       const unsigned starts = below(own, before) | below(before, own);
       compress(partial.ids + partial.count, own, starts);
       partial.count += __builtin_popcount(starts);
