@@ -105,6 +105,8 @@ constexpr double kPackedSpread = 0.2;
 
 // A short tape takes several chunks of rows at once, which repays the decoding and hides latency.
 constexpr int64_t kTapeSlotsBytes = 24 << 10, kMostTapeChunks = 8;
+// A larger matrix does not stay in L2 beside the slots, and so is prefetched.
+constexpr int64_t kFarMatrixBytes = kL2Bytes / 2;
 // Up to so many runs of one id in a chunk, to fold each across the lanes is ahead of a transpose.
 constexpr int kFoldedWideRuns = 2, kFoldedNarrowRuns = 6;
 // A total carries after so many additions. Each may be the sum of a chunk of up to 32 rows.

@@ -32,8 +32,9 @@ class Writer {
     transfer(Form::kLoad, add_port(Access::kRows, stored(), tape.rows, 1 + below(20)), 0);
     transfer(Form::kGather, add_port(Access::kTable, stored(), 7, 1 + below(20)), below(2) * ids_);
     for (const Form form : {Form::kSplat, Form::kProducts, Form::kWeighted, Form::kCombine,
-                            Form::kMatmul, Form::kLanewise, Form::kLanewise}) {
-      add(form, 1 + below(4), 1 + below(form == Form::kMatmul ? 4 : kMostTerms), shared_, 0);
+                            Form::kMatmul, Form::kMatmulT, Form::kLanewise, Form::kLanewise}) {
+      const int32_t items = 1 + below(form == Form::kMatmul ? kMostItems : 4);
+      add(form, items, 1 + below(form == Form::kMatmul ? 4 : kMostTerms), shared_, 0);
     }
     transfer(Form::kStore, add_port(Access::kWritten, stored(), tape.rows, 1 + below(20)), 0);
     const int32_t totals =
@@ -87,7 +88,8 @@ class Writer {
           read(form == Form::kCombine ? 0 : terms, form == Form::kWeighted ? values : slots);
         }
         break;
-      case Form::kMatmul: tape.operands.push_back(kZero), read(terms, slots); break;
+      case Form::kMatmul:
+      case Form::kMatmulT: tape.operands.push_back(kZero), read(terms, slots); break;
       case Form::kLoad: break;
       case Form::kGather: tape.operands.push_back(kIds), read(all[number].arity - 1, slots); break;
       case Form::kBegin: return tape.operands.push_back(kIds);

@@ -132,12 +132,22 @@ def test_where_tapes_start_and_end(edges, channels, runs_on):
     assert ("a tape has at most 32,768" in str(report)) == (runs_on == "blocks")
 
 
-@pytest.mark.parametrize(("width", "is_on_tape"), [(1024, True), (1025, False)])
-def test_xla_keeps_a_matrix_far_beyond_the_cache(width, is_on_tape):
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "is_on_tape"),
+    [
+        (1024, 1024, True),
+        (1025, 1025, False),
+        (512, 8192, True),
+        (8192, 512, True),
+        (513, 4096, False),
+        (8193, 512, False),
+    ],
+)
+def test_xla_keeps_a_matrix_far_beyond_the_cache(inputs, outputs, is_on_tape):
     def layer(x, w, ids):
         return jax.ops.segment_sum(jnp.tanh(jnp.tanh(x[ids] - x[ids[::-1]]) @ w), ids, len(x))
 
-    shapes = (jax.ShapeDtypeStruct(x, np.float32) for x in ((99, width), (width, width)))
+    shapes = (jax.ShapeDtypeStruct(x, np.float32) for x in ((99, inputs), (inputs, outputs)))
     report = explain(accelerate(layer), *shapes, jax.ShapeDtypeStruct((9999,), np.int32))
     assert ("native tape" in told(report)) == is_on_tape
     assert ("XLA is faster with a matrix" in str(report)) != is_on_tape
@@ -253,6 +263,17 @@ def test_short_axes_before_the_edges_are_read_in_place(leading, dtype):
     parts = {x.dtype: x.parts for x in own.ports if x.access is tape.Access.rows}
     assert parts == {np.dtype(np.int32): 2, np.dtype(dtype): 16 if leading == 16 else 1}
     assert_on_a_tape(accelerate(model), model, *given)
+
+
+@pytest.mark.parametrize("sides", [(4096, 256), (256, 4096)])
+def test_a_tape_streams_along_the_long_side_of_a_matrix(sides):
+    def layer(x, w, ids):
+        return jax.ops.segment_sum(jnp.tanh(jnp.tanh(x[ids] - x[ids[::-1]]) @ w), ids, len(x))
+
+    given = normal(20, sides[0]), normal(*sides) / 64, random_ids(600, 20)
+    (own,) = tapes_of(layer, *given)
+    assert own.code.slots < 600
+    assert_on_a_tape(accelerate(layer), layer, *given)
 
 
 def test_a_wide_tape_streams_through_its_columns():

@@ -27,6 +27,13 @@ def as_matrices(params: dict[str, Any], side: int, array: Any) -> Any:
     return array.transpose(order).reshape(layout.examples, layout.length, -1)
 
 
+def summed_in_order(params: dict[str, Any], side: int) -> dict[str, Any]:
+    """The same product, with the summed axes in the order that they have in one operand."""
+    summed, batch = params["dimension_numbers"]
+    order = np.argsort(summed[side])
+    return params | {"dimension_numbers": ([[axes[i] for i in order] for axes in summed], batch)}
+
+
 def sizes_of(equation: JaxprEqn) -> tuple[int, int, int, int]:
     """Those of the batch, of each operand's free axes, and of the sums."""
     left, right = (

@@ -88,16 +88,12 @@ class Ports:
         self._shared.append(atom)
         return -np.arange(first, self._shared_size).reshape(shape_of(atom))
 
-    def matrices(self, feed: Feed, batch: int, n: int, k: int) -> int:
-        """For `[batch, n, k]`, which is packed in tiles of columns."""
-        tiles = -(-n // MOST_ITEMS)
+    def matrix(self, atom: Atom, row_axes: Shape, column_axes: Shape) -> int:
+        def feed(lookup: Lookup) -> Array:
+            return lookup(atom).astype(self._scalars.dtype).transpose(*row_axes, *column_axes)
 
-        def packed(lookup: Lookup) -> Array:
-            matrices = feed(lookup).astype(self._scalars.dtype)
-            padded = jnp.pad(matrices, ((0, 0), (0, -n % MOST_ITEMS), (0, 0)))
-            return padded.reshape(batch * tiles, MOST_ITEMS, k).transpose(0, 2, 1)
-
-        return self._add(Access.shared, self._scalars.dtype, batch * tiles * k, MOST_ITEMS, packed)
+        width = math.prod(shape_of(atom)[axis] for axis in column_axes)
+        return self._add(Access.shared, self._scalars.dtype, size_of(atom) // width, width, feed)
 
     def gradient(self, value: Var, rows: int, width: int, finish: Finish) -> int:
         port = self._add(Access.gradient, self._scalars.dtype, rows, width)

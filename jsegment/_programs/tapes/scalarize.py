@@ -15,11 +15,11 @@ from jsegment._dtypes import INT32
 from jsegment._programs import cost
 from jsegment._programs.analysis.families import runs_along_ids
 from jsegment._programs.ir import symbols
-from jsegment._programs.ir.atoms import Atom, atoms_of, dtype_of
+from jsegment._programs.ir.atoms import Atom, atoms_of, dtype_of, shape_of
 from jsegment._programs.ir.symbols import NO_NODES, ZERO_NODE, Batch, Scalars, Symbols, of_nodes
 from jsegment._programs.primitives import elementwise, indexing_of, params_for, products, rule_of
 from jsegment._programs.primitives.regions import Region
-from jsegment._programs.primitives.rule import COMBINED, Indexing, Kind, Site, Tiling
+from jsegment._programs.primitives.rule import COMBINED, Indexing, Kind, Layout, Site, Tiling
 from jsegment._programs.tapes.ports import Lookup, Ports, one_row
 
 
@@ -178,17 +178,18 @@ class _Row:
     def _with_matrix(self, equation: JaxprEqn, tiling: Tiling, site: Site) -> list[Symbols] | None:
         """A product with a dense matrix that the rows share, or the gradient of one."""
 
+        params = products.summed_in_order(site.params, side=int(tiling.operands[1] is None))
+
         def read(side: int) -> Symbols:
-            return products.as_matrices(
-                site.params, side, self._read(equation.invars[side], tiling.operands[side])
-            )
+            values = self._read(equation.invars[side], tiling.operands[side])
+            return products.as_matrices(params, side, values)
 
         if tiling.result is None:
             return self._gradient(equation.outvars[0], read(0), read(1))
         if None not in tiling.operands:
             return None
         side = tiling.operands.index(None)
-        matrix, (batch, *free, k) = equation.invars[side], products.sizes_of(equation)
+        matrix, (_, *free, k) = equation.invars[side], products.sizes_of(equation)
         n, mask = free[side], self._mask(matrix)
         is_sparse = mask is not None and mask.mean() < cost.SPARSEST_MATRIX
         has_zeros = mask is not None and not mask.all() and min(n, k) < MOST_ITEMS
@@ -196,9 +197,7 @@ class _Row:
             (is_sparse or has_zeros) and self.scalars.folds_zeros
         ):
             return None
-        port = self.ports.matrices(
-            lambda lookup: products.as_matrices(site.params, side, lookup(matrix)), batch, n, k
-        )
+        opcode, port = self._matrix(matrix, products.layout_of(site.params, side, shape_of(matrix)))
         inputs = read(1 - side)
         results = symbols.constants(np.zeros((*inputs.shape[:2], n)))
         is_zero = (inputs["scale"] == 0) & self.scalars.folds_zeros
@@ -206,12 +205,19 @@ class _Row:
         nodes[~is_zero] = self.scalars.plain(inputs[~is_zero])
         for example, row in np.argwhere(~is_zero.all(-1)).tolist():
             after, made = self.scalars.size, self.scalars.fresh(n)
-            place = example * (n + -n % MOST_ITEMS) * k
             self.scalars.batches.append(
-                Batch("matmul", after, made, NO_NODES, nodes[example, row], port, place)
+                Batch(opcode, after, made, NO_NODES, nodes[example, row], port, example * n * k)
             )
             results[example, row] = of_nodes(made)
         return [(results if side else results.transpose(0, 2, 1)).reshape(site.shape)]
+
+    def _matrix(self, matrix: Atom, layout: Layout) -> tuple[str, int]:
+        """An opcode and a port. It stays in place, unless its free and summed axes alternate."""
+        free, summed = layout.rows, layout.order[len(layout.batch) + len(layout.rows) :]
+        is_transposed = free[-1] < summed[-1]
+        outer, inner = (free, summed) if is_transposed else (summed, free)
+        port = self.ports.matrix(matrix, (*layout.batch, *outer), inner)
+        return "matmul_transposed" if is_transposed else "matmul", port
 
     def _gradient(self, value: Atom, left: Symbols, right: Symbols) -> list[Symbols] | None:
         def padded(m: int, n: int) -> int:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jsegment._backends.tape import MOST_ITEMS
 from jsegment._programs.ir.symbols import ZERO_NODE
 from jsegment._programs.tapes.vectorize import Instruction
 
@@ -63,6 +64,7 @@ def schedule(instructions: list[Instruction], blocks: Blocks, keeps_pieces: bool
     pieces: dict[int, list[int]] = {}  # Those of each block that have not run.
     needs: list[list[int]] = [[] for _ in instructions]
     followers: dict[int, list[int]] = {}
+    unmade = [0] * len(instructions)  # How many of the blocks that each follows.
     is_source = [x.opcode in ("load", "gather", "gather_or_fill", "splat") for x in instructions]
     for number, instruction in enumerate(instructions):
         if instruction.opcode == "begin":
@@ -74,8 +76,10 @@ def schedule(instructions: list[Instruction], blocks: Blocks, keeps_pieces: bool
         needs[reader].append(block)
         if not (is_common or is_source[reader]):
             followers.setdefault(block, []).append(reader)
-    is_matrix = [x.opcode in ("matmul", "outer") for x in instructions]
+            unmade[reader] += 1
+    is_matrix = [x.opcode in ("matmul", "matmul_transposed", "outer") for x in instructions]
     is_piece = [x != -1 and len(pieces[x]) > 1 for x in made]
+    inputs = {x: sum(instructions[y].terms for y in own) for x, own in pieces.items() if x != -1}
     done, order, waiting = [False] * len(instructions), list[int](), list[int]()
 
     def missing(number: int) -> list[int]:
@@ -100,8 +104,13 @@ def schedule(instructions: list[Instruction], blocks: Blocks, keeps_pieces: bool
             if (block := made[number]) != -1:
                 pieces[block].remove(number)
                 readers = () if pieces[block] else followers.get(block, ())
-                widens = sum(is_matrix[x] and made[x] != -1 for x in readers) > _FURTHEST
-                waiting.extend(x for x in reversed(readers) if not (widens and is_matrix[x]))
+                # A matrix is followed along its longer side, so that only the shorter one is live.
+                tiles = sum(is_matrix[x] and made[x] != -1 for x in readers)
+                outputs = tiles * MOST_ITEMS if tiles > _FURTHEST else 0
+                for x in reversed(readers):
+                    unmade[x] -= 1
+                    if not is_matrix[x] or (not unmade[x] and outputs <= inputs.get(made[x], 0)):
+                        waiting.append(x)
 
     roots = [number for number, x in enumerate(made) if x == -1]
     for root in roots:

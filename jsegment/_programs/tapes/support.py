@@ -17,6 +17,9 @@ _MOST_IDS = 64  # For each row.
 # A scatter adds its totals to what it starts from, where XLA works in place. That pass costs little
 # beside so many times as many rows.
 ROWS_FOR_A_COPY = 4
+# In caches. A tape reads all of a matrix, and of its gradient, for each chunk. A thin one may be
+# larger, since XLA would write out the wide rows on its long side.
+_LARGEST_MATRIX, _LARGEST_THIN, _THIN_SIDE = 4, 16, 512
 
 
 def why_not(
@@ -62,13 +65,14 @@ def why_not(
     if tiling.result is None and not is_inexact(dtype_of(equation.outvars[0])):
         return f"{name} sums integers"
     if rule.kind is Kind.product and (matrix := _matrix(equation, tiling)):
-        batch = products.sizes_of(equation)[0]
-        if size_of(matrix) // batch * 4 > LARGEST_MATRIX * machine.cache_bytes:
+        batch, *_, summed = products.sizes_of(equation)
+        size = size_of(matrix) // batch
+        is_thin = tiling.result is not None and (
+            summed <= _THIN_SIDE or size <= summed * _THIN_SIDE
+        )
+        if size * 4 > (_LARGEST_THIN if is_thin else _LARGEST_MATRIX) * machine.cache_bytes:
             return f"XLA is faster with a matrix of shape {list(shape_of(matrix))}"
     return None
-
-
-LARGEST_MATRIX = 4  # In caches. A tape reads all of it, and of its gradient, for each chunk.
 
 
 def _matrix(equation: JaxprEqn, tiling: Tiling) -> Atom | None:

@@ -63,7 +63,7 @@ def _splats(program: Program) -> Iterator[Instruction]:
 
 def _of_batch(batch: Batch, is_live: np.ndarray, ports: list[Port]) -> Iterator[Instruction]:
     opcode, after, results, operands, common, port, place, ahead = batch
-    if opcode == "matmul":
+    if opcode in ("matmul", "matmul_transposed"):
         yield from _matmul(batch, is_live)
     elif opcode == "outer":
         for rows in _tiles(len(common), 2 * _MATRIX_PIECE):
@@ -110,19 +110,20 @@ def _of_batch(batch: Batch, is_live: np.ndarray, ports: list[Port]) -> Iterator[
 
 def _matmul(batch: Batch, is_live: np.ndarray) -> Iterator[Instruction]:
     inputs = batch.common
+    to_item, to_term = (1, len(batch.results)) if batch.opcode == "matmul" else (len(inputs), 1)
     pieces = [x for x in _tiles(len(inputs), _MATRIX_PIECE) if (inputs[x] != ZERO_NODE).any()]
     for tile in _tiles(len(batch.results)):
         results = batch.results[tile]
         for piece in pieces if is_live[results].any() else ():
             yield Instruction(
-                "matmul",
+                batch.opcode,
                 batch.after,
                 len(results),
                 results,
                 np.concatenate([results[:1], inputs[piece]]),
                 terms=piece.stop - piece.start,
                 port=batch.port,
-                place=batch.place + tile.start * len(inputs) + piece.start * MOST_ITEMS,
+                place=batch.place + tile.start * to_item + piece.start * to_term,
             )
 
 

@@ -129,8 +129,12 @@ class Checker {
       case Form::kWeighted:
       case Form::kCombine: check_sums(header, opcode.form); return true;
       case Form::kMatmul:
+      case Form::kMatmulT: {
+        const Port& port = port_of(header, Access::kShared, Access::kShared);
+        const bool is_transposed = opcode.form == Form::kMatmulT;
+        const int64_t rows = is_transposed ? items : terms, columns = is_transposed ? terms : items;
         within(terms, 1, kMostSlots);
-        within(header.place, 0, shared_size(header) - terms * kMostItems);
+        within(header.place, 0, (port.rows - rows + 1) * port.width - columns);
         read(1);
         if (tape_.operands[operands_ - 1] != kZero * kSlotBytes) {
           within(header.result, kZero + 1, tape_.slots - items);
@@ -140,6 +144,7 @@ class Checker {
         }
         read(terms);
         return true;
+      }
       case Form::kOuter: {
         const Port& port = port_of(header, Access::kGradient, Access::kGradient);
         within(terms, 1, port.rows);

@@ -12,7 +12,9 @@ enum class Form {
   kProducts,  // For each item: a start, `terms` slots, and as many slots that multiply them.
   kWeighted,  // The same, but shared values multiply them.
   kCombine,   // `terms` slots that multiply, and then for each item a start and `terms` slots.
-  kMatmul,    // kZero or `result` as the start, and `terms` slots. The matrix is at `place`.
+  kMatmul,    // kZero or `result` as the start, and `terms` slots. The matrix starts at `place`,
+              // and has a row of its port for each term.
+  kMatmulT,   // The same, with a row for each item.
   kOuter,     // `terms` slots for the rows of a gradient from `place` on, and one for each column.
   kLoad,      // No operands. `place` is the first column here and below.
   kGather,    // The ids, and if `arity` is 2 the value for those that are out of range.
@@ -23,7 +25,7 @@ enum class Form {
 };
 
 constexpr int kMostItems = 16, kMostTerms = 8;
-// A matrix is packed in tiles of kMostItems columns. Its gradient is taken in tiles of this size.
+// The gradient of a matrix is taken in tiles of this size.
 constexpr int kOuterRows = 8, kOuterColumns = 32;
 
 struct Opcode {

@@ -1,5 +1,6 @@
 // Sums of products, and the products with learned matrices.
 #include "cpu/tapes/frame.h"
+#include "cpu/vectors/prefetch.h"
 #include "cpu/vectors/transpose.h"
 
 namespace jsegment {
@@ -73,36 +74,62 @@ void combine(const Instruction& in, Frame& frame) {
   });
 }
 
-template <class A>
-void matmul(const Instruction& in, Frame& frame) {
+// Gives kHeldSlots items from `first` on. The weight of item j in term t is
+// weights[t * to_term + offset(j)]. ask(weights, t) may prefetch.
+template <class A, class Offset, class Ask>
+JSEGMENT_INLINE void multiply(const Instruction& in, Chunk<A> chunk, int first, const A* weights,
+                              int64_t to_term, const Offset& offset, const Ask& ask) {
   using V = Lanes<A>;
-  const A* const matrix = reinterpret_cast<A*>(frame.buffers[in.port]) + in.place;
+  V sums[kHeldSlots][kSlotVectors] = {};
+  const uint32_t* const inputs = in.operands + 1;
+#pragma GCC unroll 2
+  for (int64_t t = 0, terms = in.terms; t < terms; ++t, weights += to_term) {
+    ask(weights, t);
+    V input[kSlotVectors];
+    for_vectors([&](int v)
+                    JSEGMENT_LAMBDA { input[v] = chunk[inputs[t]].vectors[v], pin(input[v]); });
+    unrolled<kHeldSlots>([&](int j) JSEGMENT_LAMBDA {
+      const V weight = splat<V>(weights[offset(j)]);
+      for_vectors([&](int v)
+                      JSEGMENT_LAMBDA { sums[j][v] = add_product(sums[j][v], input[v], weight); });
+    });
+  }
   const bool adds = in.operands[0] != kZero * kSlotBytes;
-  const uint32_t *const inputs = in.operands + 1, *const end = inputs + in.terms;
+  SlotOf<A>* const results = &chunk[in.result] + first;
+  const int left = in.items - first;
+  unrolled<kHeldSlots>([&](int j) JSEGMENT_LAMBDA {
+    if (j >= left) return;
+    for_vectors([&](int v) JSEGMENT_LAMBDA {
+      results[j].vectors[v] = adds ? results[j].vectors[v] + sums[j][v] : sums[j][v];
+    });
+  });
+}
+
+// The matrix has a row for each term, or if it is transposed, for each item.
+template <class A, bool kTransposed>
+void matmul(const Instruction& in, Frame& frame) {
+  const Port& port = frame.ports[in.port];
+  const int64_t to_term = kTransposed ? 1 : port.width, to_item = kTransposed ? port.width : 1;
+  const bool is_far = port.rows * port.width * int64_t{sizeof(A)} > kFarMatrixBytes;
+  // The next instruction most likely has the next items.
+  const auto ask_for_next = [&](const A* weights, uint64_t t) JSEGMENT_LAMBDA {
+    prefetch_list(weights, (kMostItems + kTransposed * (t % kHeldSlots)) * to_item * sizeof(A));
+  };
+  const auto ask_nothing = [](const A*, uint64_t) JSEGMENT_LAMBDA {};
   for_chunks<A>(frame, [&](Chunk<A> chunk) JSEGMENT_LAMBDA {
     for (int first = 0; first < in.items; first += kHeldSlots) {
-      V sums[kHeldSlots][kSlotVectors] = {};
-      const A* weights = matrix + first;
-#pragma GCC unroll 2
-      for (const uint32_t* at = inputs; at < end; ++at, weights += kMostItems) {
-        V input[kSlotVectors];
-        for_vectors([&](int v)
-                        JSEGMENT_LAMBDA { input[v] = chunk[*at].vectors[v], pin(input[v]); });
-        unrolled<kHeldSlots>([&](int j) JSEGMENT_LAMBDA {
-          const V weight = splat<V>(weights[j]);
-          for_vectors([&](int v) JSEGMENT_LAMBDA {
-            sums[j][v] = add_product(sums[j][v], input[v], weight);
-          });
-        });
+      const A* const weights =
+          reinterpret_cast<A*>(frame.buffers[in.port]) + in.place + first * to_item;
+      const int last = in.items - first - 1;
+      const auto each = [&](int j) JSEGMENT_LAMBDA { return j * to_item; };
+      const auto up_to_last = [&](int j) JSEGMENT_LAMBDA { return std::min(j, last) * to_item; };
+      if (last < kHeldSlots - 1) {
+        multiply(in, chunk, first, weights, to_term, up_to_last, ask_nothing);
+      } else if (is_far) {
+        multiply(in, chunk, first, weights, to_term, each, ask_for_next);
+      } else {
+        multiply(in, chunk, first, weights, to_term, each, ask_nothing);
       }
-      SlotOf<A>* const results = &chunk[in.result] + first;
-      const int left = in.items - first;
-      unrolled<kHeldSlots>([&](int j) JSEGMENT_LAMBDA {
-        if (j >= left) return;
-        for_vectors([&](int v) JSEGMENT_LAMBDA {
-          results[j].vectors[v] = adds ? results[j].vectors[v] + sums[j][v] : sums[j][v];
-        });
-      });
     }
   });
 }
@@ -169,7 +196,8 @@ void add_as(Opcodes& opcodes) {
   opcodes.push_back({"products", Form::kProducts, 0, products<A, false>});
   opcodes.push_back({"weighted", Form::kWeighted, 0, products<A, true>});
   opcodes.push_back({"combine", Form::kCombine, 0, combine<A>});
-  opcodes.push_back({"matmul", Form::kMatmul, 0, matmul<A>});
+  opcodes.push_back({"matmul", Form::kMatmul, 0, matmul<A, false>});
+  opcodes.push_back({"matmul_transposed", Form::kMatmulT, 0, matmul<A, true>});
   opcodes.push_back({"outer", Form::kOuter, 0, outer<A>});
 }
 

@@ -203,6 +203,20 @@ def test_a_matrix_and_its_gradient(inputs, outputs, dtype):
     jax.tree.map(np.testing.assert_array_equal, got, layer(jnp.asarray(x), w, ids))
 
 
+@pytest.mark.parametrize(
+    "formula", ["eab,cab->ec", "eab,bac->ec", "eab,acb->ec", "eab,acb->eac", "eab,cab->eac"]
+)
+def test_a_matrix_in_each_order_of_its_axes(formula):
+    def layer(x, w, ids):
+        rows = jnp.abs(x.at[ids].get(mode="clip", wrap_negative_indices=False))
+        return jnp.einsum(formula, rows, w)
+
+    sizes = {"a": 5, "b": 19, "c": 27}
+    x, w = integers(70, 5, 19), integers(*map(sizes.get, formula[4:7]))
+    ids = random_ids(70, 70)
+    np.testing.assert_array_equal(on_a_tape(layer, x, w, ids), layer(jnp.asarray(x), w, ids))
+
+
 def test_a_difference_of_near_inputs_stays_exact():
     def gaps(a, b):
         return (a - b) * 0.3 + b * b * 1e-15
@@ -231,6 +245,13 @@ def _run(table=np.float32([[2, 3], [4, 5]]), **changes):  # noqa: B008
     return np.asarray(jax.jit(call)(np.int32([[1], [0], [1]]), table))
 
 
+def _with_matrix(opcode, items, terms):
+    """It starts one element into a matrix of two rows and two columns."""
+    ports = PORTS[0], PORTS[1]._replace(access=Access.shared), PORTS[2]
+    product = opcode, items, terms, 3, 1, 1, [1] + [2] * terms
+    return {"ports": ports, "steps": (LOAD, product), "factors": ()}
+
+
 def test_a_tape_by_hand():
     assert _run().tolist() == [[3], [10 + 10]]
     assert list(_tape().listing())[2:4] == [
@@ -257,6 +278,8 @@ def test_a_tape_by_hand():
         ({"steps": (LOAD, GATHER, (*TIMES[:-1], [1, 3]))}, "wrong number of operands"),
         ({"steps": (LOAD, ("gather", 2, 0, 3, 1, 1, [2]))}, "number out of range"),
         ({"steps": (LOAD, ("gather", 1, 0, 3, 0, 0, [2]))}, "the wrong way"),
+        (_with_matrix("matmul", items=2, terms=2), "number out of range"),
+        (_with_matrix("matmul_transposed", items=3, terms=1), "number out of range"),
         ({"steps": (("load", 1, 0, 1, 0, 0, []),)}, "number out of range"),
         ({"steps": (("unknown", 1, 0, 2, 0, 0, []),)}, "number out of range"),
         ({"table": np.ones((2, 1), np.float32)}, "wrong size"),
