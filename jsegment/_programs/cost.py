@@ -47,6 +47,7 @@ _COMPILING, _CALLS_TO_REPAY = 2**19, 1000
 # XLA fuses up to so many flops for a row into its scatter, and is then two to five times as fast as
 # a tape on scalars. It is ahead on rows of up to so many columns too, in such short segments.
 _LIGHT_FLOPS, _LIGHT_COLUMNS, _LIGHT_RUN = 160, 3, 4
+MOST_IDS = 256  # That a tape gathers or scatters by, for each row.
 # A matrix with a smaller side or fewer entries is taken term by term.
 NARROWEST_MATRIX, SPARSEST_MATRIX = 4, 0.3
 

@@ -276,6 +276,54 @@ def test_a_tape_streams_along_the_long_side_of_a_matrix(sides):
     assert_on_a_tape(accelerate(layer), layer, *given)
 
 
+def _pairs_of_neighbours(gaps):
+    return jnp.tanh(gaps[:, :, None] * gaps[:, None]).mean((1, 2))
+
+
+def _each_neighbour(gaps):
+    return jnp.tanh(gaps).mean(1)
+
+
+def _with_a_matrix(gaps):
+    return jnp.abs(jnp.abs(gaps) @ normal(gaps.shape[-1], 8)).mean(1)
+
+
+@pytest.mark.parametrize(
+    ("work", "nodes", "neighbours", "width", "is_one_row"),
+    [
+        (_each_neighbour, 1024, 256, 3, True),
+        (_each_neighbour, 1024, 257, 3, False),
+        (_each_neighbour, 1023, 30, 3, False),
+        (_each_neighbour, 1024, 32, 128, True),
+        (_each_neighbour, 1024, 33, 128, False),
+        (_with_a_matrix, 1024, 30, 8, True),
+        (_pairs_of_neighbours, 161, 22, 3, True),
+        (_pairs_of_neighbours, 160, 22, 3, False),
+        (_pairs_of_neighbours, 161, 104, 3, True),
+        (_pairs_of_neighbours, 161, 105, 3, False),
+    ],
+)
+def test_a_node_and_its_neighbours_are_one_row(work, nodes, neighbours, width, is_one_row):
+    def energy(x, lists):
+        return jnp.sin(work(x[lists] - x[:, None])).sum()
+
+    given = normal(nodes, width), random_ids((nodes, neighbours), nodes, padding=0.02)
+    rows = {x.rows for x in tapes_of(jax.grad(energy), *given)}
+    assert max(rows) == (nodes if is_one_row else nodes * neighbours)
+    if is_one_row:
+        assert_on_a_tape(accelerate(jax.grad(energy)), jax.grad(energy), *given)
+
+
+def test_a_weighted_sum_over_a_list_goes_to_a_kernel():
+    def layer(x, weights, lists):
+        return x + (x[lists] * weights[..., None]).sum(1)
+
+    given = normal(1024, 64), normal(1024, 20), random_ids((1024, 20), 1024)
+    assert any(
+        "weights" in x.work and "kernels" in x.runs_on for x in explain(accelerate(layer), *given)
+    )
+
+
 def test_a_wide_tape_streams_through_its_columns():
     (wide,) = tapes_of(coupled, *arrays(channels=1024))
     assert wide.code.slots < 400

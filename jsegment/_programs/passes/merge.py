@@ -17,9 +17,9 @@ from jsegment._backends.spec import Op
 from jsegment._dtypes import accumulator
 from jsegment._programs import cost
 from jsegment._programs.analysis.constants import Constants
-from jsegment._programs.analysis.families import Axis, Classes, id_axes, runs_along_ids
+from jsegment._programs.analysis.families import Axis, Classes, id_axes, runs_along_ids, table_axes
 from jsegment._programs.ir import jaxprs
-from jsegment._programs.ir.atoms import Atom, Shape, like, shape_of, size_of
+from jsegment._programs.ir.atoms import Atom, Shape, atoms_of, like, shape_of, size_of
 from jsegment._programs.ir.builder import Builder
 from jsegment._programs.ir.keys import key_of
 from jsegment._programs.passes import rows
@@ -30,6 +30,9 @@ from jsegment._programs.primitives.rule import Kind, Layout, Tiling
 # With at most so many elements for the ids of one row, as in a cell's corners, a tape takes them
 # all in that row.
 _WIDEST_UNMERGED = 64
+# So it does with a list of neighbours, if there are nodes for many threads. Pairs of neighbours
+# would be transposed between merged regions, and so may be wider. More is slow to compile.
+_FEWEST_LISTS, _WIDEST_LIST, _WIDEST_PAIRS = 1024, 2**12, 2**15
 # A product stays as it is if a row would have to read or write so many times what it does now.
 _MOST_GROWTH = 4
 Group = tuple[tuple[Axis, int], ...]  # Classes with their sizes, the outermost first.
@@ -48,6 +51,9 @@ def merge_axes(jaxpr: Jaxpr, context: Context) -> Jaxpr:
         for equation in jaxpr.eqns
     }
     groups = [x for x in groups if not any(_cuts_table(x, *pair) for pair in tiled.items())]
+    if machine.has_tapes:
+        nodes = {classes.of(*axis) for equation in jaxpr.eqns for axis in table_axes(equation)}
+        groups = [x for x in groups if not (x[0][0] in nodes and _fits_a_row(x, tiled, classes))]
     plans = {}
     for equation, along in tiled.items():
         group = next((x for x in groups if along.keys() >= {*x}), None)
@@ -64,6 +70,22 @@ def _suits_kernel(equation: JaxprEqn) -> bool:
     rule = rule_of(equation)
     is_extreme = rule.kind is Kind.reduction and not rule.keeps_zeros
     return not is_extreme and (rule.kind is not Kind.elementwise or rule.cost <= 1)
+
+
+def _fits_a_row(group: Group, tiled: dict[JaxprEqn, Any], classes: Classes) -> bool:
+    """Whether a tape should take a node with all its neighbours, and so need no second pass."""
+    (_, nodes), (inner, neighbours), *others = group
+    members = [equation for equation, along in tiled.items() if along.keys() >= {*group}]
+    if others or nodes <= SHORT or neighbours > cost.MOST_IDS:
+        return False
+    products = (x for x in members if rule_of(x).kind is Kind.product)
+    has_matrix = any(None in tiled[x][group[0]].operands for x in products)
+    if not has_matrix and all(map(_suits_kernel, members)):
+        return False
+    widest = max((x for equation in members for x in atoms_of(equation)), key=size_of)
+    if sum(classes.of(widest, axis) == inner for axis in range(len(shape_of(widest)))) > 1:
+        return size_of(widest) <= _WIDEST_PAIRS * nodes
+    return nodes >= _FEWEST_LISTS and size_of(widest) <= _WIDEST_LIST * nodes
 
 
 def _several(equation: JaxprEqn) -> bool:

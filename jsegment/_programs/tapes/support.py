@@ -13,7 +13,6 @@ from jsegment._programs.primitives import indexing_of, products, rule_of
 from jsegment._programs.primitives.rule import Kind, Tiling
 
 _STORED = frozenset(jnp.dtype(x) for x in ("bool", "int32", "float32", "bfloat16", "float16"))
-_MOST_IDS = 64  # For each row.
 # A scatter adds its totals to what it starts from, where XLA works in place. That pass costs little
 # beside so many times as many rows.
 ROWS_FOR_A_COPY = 4
@@ -37,8 +36,8 @@ def why_not(
         indexing = indexing_of(equation)
         if indexing is None or indexing.of_ids.examples > 1 or len(indexing.of_table.rows) > 1:
             return f"{name} does not move whole rows"
-        if indexing.of_ids.length > _MOST_IDS * length:
-            return f"{name} has more than {_MOST_IDS} ids for each row"
+        if indexing.of_ids.length > cost.MOST_IDS * length:
+            return f"{name} has more than {cost.MOST_IDS} ids for each row"
         if (
             indexing.of_table.length > ROWS_FOR_A_COPY * indexing.of_ids.length
             and tiling.result is None

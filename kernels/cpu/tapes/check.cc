@@ -166,7 +166,7 @@ class Checker {
       case Form::kStore: check_columns(header, Access::kWritten, Access::kWritten); return false;
       case Form::kBegin:
         port_of(header, Access::kSum, Access::kMin);
-        within(terms, cursors.size(), std::min<int64_t>(cursors.size(), kMostCursors));
+        within(terms, cursors.size(), cursors.size());
         cursors.push_back(header.port);
         read(1);
         return false;

@@ -44,7 +44,7 @@ struct Tape {
   std::vector<double> factors;
 };
 
-constexpr int64_t kMostSlots = 1 << 20, kMostTaskRows = 1 << 18, kMostCursors = 1 << 12;
+constexpr int64_t kMostSlots = 1 << 20, kMostTaskRows = 1 << 18;
 constexpr int kOne = 0, kZero = 1;  // These slots hold 1, and -0, which changes no sum.
 
 // A tape that keeps to its ports, slots and factors, reads no slot before it is written, and stores
