@@ -122,6 +122,16 @@ def test_it_says_why_a_region_got_no_tape():
     assert "The region ends at fft" in left
 
 
+def test_a_kernel_under_its_custom_rule_is_no_obstacle():
+    def model(w, x, senders, receivers):
+        rows = jnp.where(senders[:, None] > 0, jnp.tanh(x[senders] - x[receivers]), 0)
+        return rows, jax.ops.segment_max(x[senders - 1], receivers - 1, len(x))
+
+    report = explain(accelerate(model), *shapes())
+    assert any(x.work.startswith("max(") for x in report)
+    assert "no rule for it" not in str(report)
+
+
 def test_the_summary_of_a_deep_model_fits_a_screen():
     loss, arrays = published.simulator(500, 2**14, steps=4)
     report = explain(accelerate(jax.grad(loss)), *arrays)

@@ -244,11 +244,7 @@ class _Reader:
             self._causes |= dict.fromkeys(map(_key, region.body.eqns), cause)
         for value, reader in plan.kept.items() if plan.is_of_edges else ():
             is_wide = size_of(value) * _NARROWER > load.widest
-            if (
-                isinstance(reader, JaxprEqn)
-                and is_wide
-                and reader.primitive not in routes.PRIMITIVES
-            ):
+            if isinstance(reader, JaxprEqn) and is_wide and not _is_segment_op(reader):
                 cause = self._causes.setdefault(_key(reader), describe.end_of_region(reader))
                 source, work = outer.at(reader).source, describe.in_brief(reader)
                 self.entries.append(Entry(XLA, source, work, cause, calls=0, held=bytes_of(value)))
@@ -256,6 +252,12 @@ class _Reader:
 
 def _key(equation: JaxprEqn) -> tuple[object, object]:
     return equation.source_info.traceback, equation.primitive
+
+
+def _is_segment_op(equation: JaxprEqn) -> bool:
+    """Those that are not linear are inside their custom rule."""
+    inside = jaxprs.walk([equation]) if equation.primitive.name == "custom_jvp_call" else [equation]
+    return any(x.primitive in routes.PRIMITIVES for x in inside)
 
 
 def _why_unseen(scatter: JaxprEqn, where: _Where) -> str | None:
