@@ -37,7 +37,7 @@ _EDGES_PER_NODE = 2
 # A tape takes rows in chunks, and its threads take them in tasks. A task lasts long enough to repay
 # the adding of its totals, and is short enough that there are many, with little scratch each.
 CHUNK_ROWS, _TASK_FLOPS, _FEWEST_TASKS, _LONGEST_TASK, _TASK_BYTES = 32, 2**25, 32, 4096, 2**18
-_ROWS_FOR_GRADIENTS = 512
+_ROWS_FOR_GRADIENTS, _FEWEST_GRADIENT_TASKS = 512, 8
 # On a small graph a task is longer, and keeps totals of its own.
 _CACHED_TOTALS_BYTES = 2**19
 _OWN_TOTALS_BYTES, _MOST_OWN_TOTALS, _EDGES_PER_OWN_TOTAL = 2**23, 2**17, 16
@@ -258,7 +258,9 @@ def task_rows(
     row_bytes, nodes = sum(size for _, size in totals), max((rows for rows, _ in totals), default=0)
     rows = min(_TASK_FLOPS / row_flops, _TASK_BYTES / max(row_bytes, 1), _LONGEST_TASK)
     rows = max(rows, _ROWS_FOR_GRADIENTS * has_gradients)
-    shared_out = max(length / _FEWEST_TASKS, 2 * CHUNK_ROWS * has_gradients)
+    # Two chunks repay the clearing and adding of a gradient, unless that would leave threads idle.
+    fewest = min(2 * CHUNK_ROWS, length / _FEWEST_GRADIENT_TASKS) if has_gradients else 0
+    shared_out = max(length / _FEWEST_TASKS, fewest)
     edges_per_total = 1 if nodes * row_bytes <= _CACHED_TOTALS_BYTES else 2.5
     if (
         nodes * edges_per_total < shared_out

@@ -324,6 +324,15 @@ def test_a_weighted_sum_over_a_list_goes_to_a_kernel():
     )
 
 
+@pytest.mark.parametrize(("edges", "rows"), [(256, 32), (257, 64)])
+def test_the_gradient_of_a_matrix_has_several_tasks_on_few_rows(edges, rows):
+    def loss(w, x, ids):
+        return jnp.tanh(jnp.tanh(x[ids] - x[ids[::-1]]) @ w).sum()
+
+    (own,) = tapes_of(jax.grad(loss), normal(512, 512), normal(20, 512), random_ids(edges, 20))
+    assert own.task_rows == rows
+
+
 def test_a_wide_tape_streams_through_its_columns():
     (wide,) = tapes_of(coupled, *arrays(channels=1024))
     assert wide.code.slots < 400
