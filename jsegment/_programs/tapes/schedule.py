@@ -78,6 +78,7 @@ def schedule(instructions: list[Instruction], blocks: Blocks, keeps_pieces: bool
             followers.setdefault(block, []).append(reader)
             unmade[reader] += 1
     is_matrix = [x.opcode in ("matmul", "matmul_transposed", "outer") for x in instructions]
+    reach = [1 if x else _FURTHEST for x in is_matrix]
     is_piece = [x != -1 and len(pieces[x]) > 1 for x in made]
     inputs = {x: sum(instructions[y].terms for y in own) for x, own in pieces.items() if x != -1}
     done, order, waiting = [False] * len(instructions), list[int](), list[int]()
@@ -109,7 +110,8 @@ def schedule(instructions: list[Instruction], blocks: Blocks, keeps_pieces: bool
                 outputs = tiles * MOST_ITEMS if tiles > _FURTHEST else 0
                 for x in reversed(readers):
                     unmade[x] -= 1
-                    if not is_matrix[x] or (not unmade[x] and outputs <= inputs.get(made[x], 0)):
+                    is_late = is_matrix[x] and outputs > inputs.get(made[x], 0)
+                    if unmade[x] < reach[x] and not is_late:
                         waiting.append(x)
 
     roots = [number for number, x in enumerate(made) if x == -1]
@@ -121,5 +123,5 @@ def schedule(instructions: list[Instruction], blocks: Blocks, keeps_pieces: bool
             run([first])
             while waiting:
                 if not done[number := waiting.pop()]:
-                    run(cone(number, 1 if is_matrix[number] else _FURTHEST))
+                    run(cone(number, reach[number]))
     return order
