@@ -333,6 +333,15 @@ def test_the_gradient_of_a_matrix_has_several_tasks_on_few_rows(edges, rows):
     assert own.task_rows == rows
 
 
+def test_constant_whole_powers_are_multiplied_out():
+    def model(x, ids):
+        rows = (x[ids] - x[ids[::-1]]) ** np.float32([1, 2, 16, 17, 0.5])
+        return jax.ops.segment_sum(rows, ids, len(x))
+
+    (own,) = tapes_of(model, normal(20, 5), random_ids(9000, 20))
+    assert [x[1] for x in own.code.headers if x[0] == tape.opcodes()["pow"]] == [2]
+
+
 def test_a_wide_tape_streams_through_its_columns():
     (wide,) = tapes_of(coupled, *arrays(channels=1024))
     assert wide.code.slots < 400

@@ -17,6 +17,7 @@ from jsegment._programs.primitives.rule import Kind, Rule, ScalarForm, Site, ali
 
 _BOOL = np.dtype(bool)
 _QUICK, _SLOW = 6, 20  # The costs of a division and of an exponential, and their like.
+_HIGHEST_PRODUCT = 16  # A constant power up to this is multiplied out, and is within 8 ulps.
 
 
 def _is_integer(dtype: np.dtype) -> bool:
@@ -170,10 +171,14 @@ def _integer_power(site: Site, x: Symbols, y: int) -> Symbols:
 def _power(site: Site, x: Symbols, y: Symbols) -> Any:
     if _is_integer(site.operand_dtypes[1]):
         y = convert(site._replace(operand_dtypes=site.operand_dtypes[1:]), y)
-    site, exponent = site._replace(operand_dtypes=(site.dtype,)), y["scale"].flat[0]
-    if not y["node"].any() and (y["scale"] == exponent).all() and exponent in range(5):
-        return _integer_power(site, x, int(exponent))
-    return instruction("pow", np.power)(site, x, y)
+    site, (x, y) = site._replace(operand_dtypes=(site.dtype,)), np.broadcast_arrays(x, y)
+    is_whole = (y["node"] == 0) & np.isin(y["scale"], range(_HIGHEST_PRODUCT + 1))
+    powers = x.copy()
+    for exponent in np.unique(y["scale"][is_whole]):
+        chosen = is_whole & (y["scale"] == exponent)
+        powers[chosen] = _integer_power(site, x[chosen], int(exponent))
+    powers[~is_whole] = instruction("pow", np.power)(site, x[~is_whole], y[~is_whole])
+    return powers
 
 
 def _round(site: Site, x: Symbols) -> Any:

@@ -61,7 +61,8 @@ def _functions(arity):
 # XLA's own are off by tens of ulps or more somewhere.
 EXACT = {name: getattr(np, name) for name in ("log1p", "expm1", "exp2", "sinh", "cosh", "tanh")}
 EXACT |= {f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh", "sin", "cos")}
-UNARY = {f"x**{y}": lambda x, y=y: x**y for y in (7, -2, 0, 2.0, 2.5)}
+UNARY = {f"x**{y}": lambda x, y=y: x**y for y in (7, -2, 0, 2.0, 2.5, 15.0, 16.0, 17.0)}
+UNARY |= {"by column": lambda x: x[:, None] ** np.float32([0, 1, 16, 2.5, 4, -1, 4])}
 UNARY |= {"third": lambda x: x / 3, "large": lambda x: 1e30 * x, "even": jnp.round}
 UNARY |= {
     f"as {x.__name__}": lambda y, x=x: y.astype(x).astype(y.dtype)
