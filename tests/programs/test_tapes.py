@@ -314,6 +314,16 @@ def test_a_node_and_its_neighbours_are_one_row(work, nodes, neighbours, width, i
         assert_on_a_tape(accelerate(jax.grad(energy)), jax.grad(energy), *given)
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_an_iota_on_a_list_of_neighbours(axis):
+    def energy(x, lists):
+        gaps = x[lists] - x[:, None]
+        return jnp.sin(gaps + jax.lax.broadcasted_iota(x.dtype, gaps.shape, axis) % 7).sum()
+
+    given = normal(300, 8), random_ids((300, 12), 300)
+    assert_on_a_tape(accelerate(jax.grad(energy)), jax.grad(energy), *given)
+
+
 def test_a_weighted_sum_over_a_list_goes_to_a_kernel():
     def layer(x, weights, lists):
         return x + (x[lists] * weights[..., None]).sum(1)

@@ -150,8 +150,10 @@ def _can_merge(equation: JaxprEqn, tilings: Sequence[Tiling]) -> bool:
 
 def _only_reduces(equation: JaxprEqn, tilings: Sequence[Tiling]) -> bool:
     """Whether it reduces merged axes alone, which leaves nothing to do within a row."""
-    rule, merged = rule_of(equation), {x.operands[0] for x in tilings}
-    return rule.kind is Kind.reduction and bool(rule.op) and merged >= {*equation.params["axes"]}
+    rule = rule_of(equation)
+    if rule.kind is not Kind.reduction or not rule.op:
+        return False
+    return {x.operands[0] for x in tilings} >= {*equation.params["axes"]}
 
 
 class _Merger(Builder):
