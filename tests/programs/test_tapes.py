@@ -314,6 +314,21 @@ def test_a_node_and_its_neighbours_are_one_row(work, nodes, neighbours, width, i
         assert_on_a_tape(accelerate(jax.grad(energy)), jax.grad(energy), *given)
 
 
+def test_a_batch_of_lists_is_one_tape():
+    def energy(x, lists):
+        gaps, is_real = x[lists] - x[:, None], lists >= 0
+        pairs = jnp.tanh(gaps[:, :, None] * gaps[:, None]).sum(-1)
+        return jnp.sin(jnp.where(is_real[:, None] & is_real[..., None], pairs, 0)).sum()
+
+    step = jax.vmap(jax.grad(energy))
+    given = normal(3, 200, 3), random_ids((3, 200, 22), 200, padding=0.02)
+    tapes = tapes_of(step, *given)
+    assert {x.rows for x in tapes} == {600}
+    assert max(port.width for x in tapes for port in x.ports if port.rows == 600) == 22
+    assert not any(port.rows == 200 for x in tapes for port in x.ports)
+    assert_on_a_tape(accelerate(step), step, *given)
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_an_iota_on_a_list_of_neighbours(axis):
     def energy(x, lists):

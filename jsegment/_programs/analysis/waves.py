@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jsegment._backends.choice import SHORT
 from jsegment._dtypes import is_inexact
 from jsegment._programs.analysis.families import Axis, Classes, Family, runs_along_ids
 from jsegment._programs.ir.atoms import Atom, atoms_of, dtype_of, size_of, variables
@@ -102,7 +103,8 @@ class Waves:
 
 
 def _preference(tiled: Tiled) -> tuple[object, ...]:
-    return tiled.family.rank, sum(map(size_of, tiled.lazy)), tiled.family.length
+    family = tiled.family
+    return family.rank, family.length > SHORT, sum(map(size_of, tiled.lazy)), family.length
 
 
 def _is_exact(equation: JaxprEqn) -> bool:

@@ -35,6 +35,7 @@ _WIDEST_UNMERGED = 64
 _FEWEST_LISTS, _WIDEST_LIST, _WIDEST_PAIRS = 1024, 2**12, 2**15
 # A product stays as it is if a row would have to read or write so many times what it does now.
 _MOST_GROWTH = 4
+_SPREADING = lax.broadcast_in_dim_p, lax.reshape_p, lax.transpose_p
 Group = tuple[tuple[Axis, int], ...]  # Classes with their sizes, the outermost first.
 
 
@@ -53,7 +54,9 @@ def merge_axes(jaxpr: Jaxpr, context: Context) -> Jaxpr:
     groups = [x for x in groups if not any(_cuts_table(x, *pair) for pair in tiled.items())]
     if machine.has_tapes:
         nodes = {classes.of(*axis) for equation in jaxpr.eqns for axis in table_axes(equation)}
-        groups = [x for x in groups if not (x[0][0] in nodes and _fits_a_row(x, tiled, classes))]
+        lists = (x for x in groups if (x[0][0] in nodes if len(x) == 2 else x[:-1] in groups))
+        whole = {x for x in lists if _fits_a_row(x, tiled, classes)}
+        groups = [x for x in groups if x not in whole]
     plans = {}
     for equation, along in tiled.items():
         group = next((x for x in groups if along.keys() >= {*x}), None)
@@ -74,12 +77,12 @@ def _suits_kernel(equation: JaxprEqn) -> bool:
 
 def _fits_a_row(group: Group, tiled: dict[JaxprEqn, Any], classes: Classes) -> bool:
     """Whether a tape should take a node with all its neighbours, and so need no second pass."""
-    (_, nodes), (inner, neighbours), *others = group
+    nodes, (inner, neighbours) = math.prod(size for _, size in group[:-1]), group[-1]
     members = [equation for equation, along in tiled.items() if along.keys() >= {*group}]
-    if others or nodes <= SHORT or neighbours > cost.MOST_IDS:
+    if nodes <= SHORT or neighbours > cost.MOST_IDS:
         return False
     products = (x for x in members if rule_of(x).kind is Kind.product)
-    has_matrix = any(None in tiled[x][group[0]].operands for x in products)
+    has_matrix = any(None in tiled[x][group[-1]].operands for x in products)
     if not has_matrix and all(map(_suits_kernel, members)):
         return False
     widest = max((x for equation in members for x in atoms_of(equation)), key=size_of)
@@ -211,11 +214,17 @@ class _Merger(Builder):
     def _merge(
         self, place: JaxprEqn, atom: Atom, axes: tuple[int | None, ...], sizes: Shape
     ) -> Atom:
-        if (id(atom), axes) not in self._merged:
-            (self._merged[id(atom), axes],) = self.emit(
-                place, _merged, atom, rewrites=True, axes=axes, sizes=sizes
-            )
-        return self._merged[id(atom), axes]
+        if (id(atom), axes) in self._merged:
+            return self._merged[id(atom), axes]
+        source = atom
+        while (maker := self.maker(source)) and maker.primitive in _SPREADING:
+            source = maker.invars[0]
+        if None in axes and not shape_of(source):  # One number is not worth a gather.
+            row = (1 if axis in axes else size for axis, size in enumerate(shape_of(atom)))
+            made = self.emit(place, lax.broadcast, source, sizes=(math.prod(sizes), *row))
+        else:
+            made = self.emit(place, _merged, atom, rewrites=True, axes=axes, sizes=sizes)
+        return self._merged.setdefault((id(atom), axes), made[0])
 
     def _past_reshapes(self, equation: JaxprEqn) -> Sequence[Atom] | None:
         maker = self.maker(equation.invars[0]) if equation.primitive is lax.reshape_p else None
