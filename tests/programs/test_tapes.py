@@ -329,6 +329,16 @@ def test_a_batch_of_lists_is_one_tape():
     assert_on_a_tape(accelerate(step), step, *given)
 
 
+def test_a_value_of_each_graph_on_its_nodes_and_on_its_edges():
+    def model(x, condition, senders, receivers):
+        x = jnp.tanh(x + condition)
+        messages = jnp.tanh((x[senders] - x[receivers]) * condition)
+        return jax.ops.segment_sum(messages, receivers, len(x))
+
+    given = normal(3, 200, 8), normal(3, 8), *random_ids((2, 3, 2000), 200)
+    assert_on_a_tape(accelerate(jax.vmap(model)), jax.vmap(model), *given)
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_an_iota_on_a_list_of_neighbours(axis):
     def energy(x, lists):

@@ -165,7 +165,7 @@ class _Merger(Builder):
     def __init__(self, plans: dict[Atom, tuple[Tiling, ...]]) -> None:
         super().__init__()
         self._plans = plans
-        self._merged: dict[tuple[int, tuple[int | None, ...]], Atom] = {}
+        self._merged: dict[tuple[int, tuple[int | None, ...], Shape], Atom] = {}
         self._binders: dict[Any, Any] = {}
 
     def rewrite(self, equation: JaxprEqn) -> Sequence[Atom] | None:
@@ -207,15 +207,15 @@ class _Merger(Builder):
                 aval=x.aval,
             )
             if None not in axes:
-                self._merged[id(result), axes] = flat
+                self._merged[id(result), axes, sizes] = flat
             results.append(result)
         return results
 
     def _merge(
         self, place: JaxprEqn, atom: Atom, axes: tuple[int | None, ...], sizes: Shape
     ) -> Atom:
-        if (id(atom), axes) in self._merged:
-            return self._merged[id(atom), axes]
+        if (key := (id(atom), axes, sizes)) in self._merged:
+            return self._merged[key]
         source = atom
         while (maker := self.maker(source)) and maker.primitive in _SPREADING:
             source = maker.invars[0]
@@ -224,7 +224,7 @@ class _Merger(Builder):
             made = self.emit(place, lax.broadcast, source, sizes=(math.prod(sizes), *row))
         else:
             made = self.emit(place, _merged, atom, rewrites=True, axes=axes, sizes=sizes)
-        return self._merged.setdefault((id(atom), axes), made[0])
+        return self._merged.setdefault(key, made[0])
 
     def _past_reshapes(self, equation: JaxprEqn) -> Sequence[Atom] | None:
         maker = self.maker(equation.invars[0]) if equation.primitive is lax.reshape_p else None
