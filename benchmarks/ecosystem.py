@@ -69,6 +69,10 @@ def cases() -> Iterator[Case]:
         "jax-md: Lennard-Jones, 8,000 atoms, dense list, forces",
         lambda: gradient(packages.lennard_jones(20, dense=True)),
     )
+    yield _case(
+        "jax-md: Stillinger-Weber, 4,096 atoms, forces",
+        lambda: gradient(packages.stillinger_weber(8)),
+    )
     yield _jraphx("GATConv", "1M edges", inputs.tolokers())
     yield _jraphx("GATv2Conv", "1M edges", inputs.tolokers())
     yield _jraphx("GATv2Conv", "1,000 edges", inputs.random_graph(1000, 100))

@@ -121,6 +121,21 @@ def lennard_jones(side: int, dense: bool = False) -> Model:
     return Model(lambda x, neighbours: energy(x, neighbor=neighbours), (positions, neighbours))
 
 
+def stillinger_weber(side: int) -> Model:
+    """Silicon, in side³ cells of eight atoms."""
+    md, cell = import_module("jax_md"), 5.43
+    sites = np.indices((4 * side,) * 3).reshape(3, -1).T
+    is_diamond = (sites % 2 == sites[:, :1] % 2).all(1) & (
+        sites.sum(1) % 4 == 3 * (sites[:, 0] % 2)
+    )
+    lattice = np.float32((sites[is_diamond] + 0.5) * cell / 4)
+    positions = jnp.asarray(lattice + inputs.values(*lattice.shape) / 20)
+    displacement, _ = md.space.periodic(side * cell)
+    lists, energy = md.energy.stillinger_weber_neighbor_list(displacement, side * cell)
+    arguments = positions, lists.allocate(positions)
+    return Model(lambda x, neighbours: energy(x, neighbor=neighbours), arguments)
+
+
 def attention_layers(name: str, heads: int = 4, width: int = 16) -> Any:
     """Two of jraphx's, as an NNX module."""
     nnx, layer = import_module("flax.nnx"), getattr(import_module("jraphx.nn"), name)
