@@ -86,7 +86,9 @@ def run(tape: Tape, operands: Sequence[Array], likes: Sequence[ShapedArray]) -> 
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, tape: Tape, types: object) -> Any:
-    ports = [(x.access, cpu.type_number(x.dtype), *x[2:]) for x in tape.ports]
+    ports = [
+        (x.access, cpu.type_number(x.dtype), x.rows, x.width, x.part, x.parts) for x in tape.ports
+    ]
     return jax.ffi.ffi_lowering(cpu.TAPE_TARGET)(
         ctx,
         *values,

@@ -78,9 +78,9 @@ def _suits_kernel(equation: JaxprEqn) -> bool:
 def _fits_a_row(group: Group, tiled: dict[JaxprEqn, Any], classes: Classes) -> bool:
     """Whether a tape should take a node with all its neighbours, and so need no second pass."""
     nodes, (inner, neighbours) = math.prod(size for _, size in group[:-1]), group[-1]
-    members = [equation for equation, along in tiled.items() if along.keys() >= {*group}]
     if nodes <= SHORT or neighbours > cost.MOST_IDS:
         return False
+    members = [equation for equation, along in tiled.items() if along.keys() >= {*group}]
     products = (x for x in members if rule_of(x).kind is Kind.product)
     has_matrix = any(None in tiled[x][group[-1]].operands for x in products)
     if not has_matrix and all(map(_suits_kernel, members)):

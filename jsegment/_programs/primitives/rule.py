@@ -75,12 +75,16 @@ class Layout(NamedTuple):
 
     @property
     def columns(self) -> Shape:
-        return tuple(self.shape[axis] for axis in self.order[len(self.batch) + len(self.rows) :])
+        return tuple(self.shape[axis] for axis in self.column_axes)
+
+    @property
+    def column_axes(self) -> Shape:
+        leading = (*self.batch, *self.rows)
+        return tuple(axis for axis in range(len(self.shape)) if axis not in leading)
 
     @property
     def order(self) -> Shape:
-        leading = (*self.batch, *self.rows)
-        return (*leading, *(axis for axis in range(len(self.shape)) if axis not in leading))
+        return (*self.batch, *self.rows, *self.column_axes)
 
     def flatten(self, array: Any) -> Any:
         """To `[examples, length, *columns]`, for an array of JAX's or of NumPy's."""

@@ -78,8 +78,9 @@ class Ports:
 
         nodes = self._scalars.fresh(shape)
         for part, row in enumerate(nodes.reshape(parts, -1)):
-            port = self._add(Access.rows, dtype, self._length, len(row), feed)
-            self.ports[port] = self.ports[port]._replace(part=part, parts=parts)
+            port = self._add(
+                Access.rows, dtype, self._length, len(row), feed, part=part, parts=parts
+            )
             self._scalars.batches.append(Batch("load", int(row[0]), row, port=port))
         return nodes
 
@@ -188,9 +189,17 @@ class Ports:
         self._groups.setdefault(group._replace(apart=apart), []).append(member)
 
     def _add(
-        self, access: Access, dtype: Any, rows: int, width: int, feed: Feed | None = None
+        self,
+        access: Access,
+        dtype: Any,
+        rows: int,
+        width: int,
+        feed: Feed | None = None,
+        *,
+        part: int = 0,
+        parts: int = 1,
     ) -> int:
-        self.ports.append(Port(access, np.dtype(dtype), rows, width))
+        self.ports.append(Port(access, np.dtype(dtype), rows, width, part, parts))
         self.feeds += [feed] if feed else []
         return len(self.ports) - 1
 

@@ -213,7 +213,7 @@ class _Row:
 
     def _matrix(self, matrix: Atom, layout: Layout) -> tuple[str, int]:
         """An opcode and a port. It stays in place, unless its free and summed axes alternate."""
-        free, summed = layout.rows, layout.order[len(layout.batch) + len(layout.rows) :]
+        free, summed = layout.rows, layout.column_axes
         is_transposed = free[-1] < summed[-1]
         outer, inner = (free, summed) if is_transposed else (summed, free)
         port = self.ports.matrix(matrix, (*layout.batch, *outer), inner)
